@@ -1,0 +1,52 @@
+"""Side-by-side timing, shared by the benchmarks."""
+
+import os
+import platform
+import statistics
+import time
+
+import jax
+
+
+def side_by_side(rounds=15, seconds=0.05, **contenders):
+    """Return the median seconds per call of each contender, a function of no arguments.
+
+    The contenders take turns, about `seconds` at a time, so that a noisy moment hits them alike.
+    Each turn ends by waiting for the device.
+    """
+
+    def turn(fun, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = fun()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name, fun in contenders.items():
+        turn(fun, 3)  # compiles
+        calls[name] = max(1, round(seconds / turn(fun, 3)))
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, fun in contenders.items():
+            times[name].append(turn(fun, calls[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def duration(seconds):
+    """Format a time in a unit that suits it."""
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def verdict(met):
+    return "met" if met else "MISSED"
+
+
+def print_machine():
+    print(
+        f"jax {jax.__version__}, Python {platform.python_version()}, {platform.machine()}, "
+        f"{os.cpu_count()} cores, {jax.devices()[0].device_kind}\n"
+    )
