@@ -1,0 +1,1 @@
+"""Everything that reads or rewrites jaxprs. No other package touches `jax.extend`."""

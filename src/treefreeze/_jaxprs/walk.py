@@ -1,0 +1,140 @@
+"""Run, open and rewrite jaxprs, in the same way on every supported version of JAX."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+Atom = Var | Literal
+
+# Equations that do no more than call their one sub-jaxpr on their operands.
+PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation to new operands, keeping its source line, name scope and context.
+
+    `changes` replace parameters of the equation.
+    """
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    with source_of(eqn), eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def source_of(eqn: JaxprEqn) -> Any:
+    """A context in which new operations are attributed to the line and scope of `eqn`."""
+    scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
+
+
+def read(env: dict[Var, Any], atom: Atom) -> Any:
+    return atom.val if isinstance(atom, Literal) else env[atom]
+
+
+def evaluate(
+    closed: ClosedJaxpr,
+    args: Sequence[Any],
+    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind,
+) -> list[Any]:
+    """Run a jaxpr, with `step(eqn, operands)` in place of each equation."""
+    jaxpr = closed.jaxpr
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    for eqn in jaxpr.eqns:
+        results = step(eqn, [read(env, atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(env, atom) for atom in jaxpr.outvars]
+
+
+def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """Older JAX has two types, and `checkpoint` holds the open one. Newer JAX has one."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def sub_jaxprs(eqn: JaxprEqn) -> list[ClosedJaxpr]:
+    """The jaxprs among an equation's parameters: a call's body, a `cond`'s branches and so on."""
+    return [
+        close(item)
+        for value in eqn.params.values()
+        for item in (value if isinstance(value, tuple) else (value,))
+        if isinstance(item, Jaxpr | ClosedJaxpr)
+    ]
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn], **changes: Any) -> Any:
+    """A copy of an open or closed jaxpr that has other equations."""
+    if isinstance(jaxpr, Jaxpr):
+        return jaxpr.replace(eqns=list(eqns), **changes)
+    return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=list(eqns), **changes), jaxpr.consts)
+
+
+def map_sub_jaxprs(eqn: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:
+    """A copy of an equation with `rewrite` applied to each of its open or closed sub-jaxprs."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return rewrite(value)
+        return tuple(map(visit, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={name: visit(value) for name, value in eqn.params.items()})
+
+
+def inline_calls(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Replace every nested `jit` by its equations. Loops and branches are not entered."""
+    consts: dict[Var, Any] = {}
+    eqns: list[JaxprEqn] = []
+
+    def splice(callee: ClosedJaxpr, operands: Sequence[Atom], scope: Any) -> list[Atom]:
+        # JAX reuses one jaxpr for every call of a function, so each copy needs its own variables.
+        renamed: dict[Var, Atom] = dict(zip(callee.jaxpr.invars, operands, strict=True))
+
+        def rename(atoms: Sequence[Atom]) -> list[Atom]:
+            return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
+
+        for var, value in zip(callee.jaxpr.constvars, callee.consts, strict=True):
+            renamed[var] = fresh = Var(var.aval)
+            consts[fresh] = value
+        for eqn in callee.jaxpr.eqns:
+            source = eqn.source_info.replace(name_stack=scope + eqn.source_info.name_stack)
+            if eqn.primitive.name in PLAIN_CALLS:
+                results = splice(sub_jaxprs(eqn)[0], rename(eqn.invars), source.name_stack)
+            else:
+                results = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(rename(eqn.invars), results, source_info=source))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return rename(callee.jaxpr.outvars)
+
+    jaxpr = closed.jaxpr
+    outvars = splice(closed, jaxpr.invars, source_info_util.NameStack())
+    flat = Jaxpr(list(consts), jaxpr.invars, outvars, eqns, jaxpr.effects, jaxpr.debug_info)
+    return ClosedJaxpr(flat, list(consts.values()))
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many after them are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
+    """Cut a list into parts of the given sizes, and the rest."""
+    rest, parts = list(items), []
+    for size in sizes:
+        parts.append(rest[:size])
+        rest = rest[size:]
+    return [*parts, rest]
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def is_inexact(atom: Atom) -> bool:
+    """Whether this is an array of floats or complex numbers, and so can have a derivative."""
+    aval = atom.aval
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
