@@ -1,0 +1,40 @@
+"""Moving floats without touching their bits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Shaped
+
+
+def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[Array, "..."]:
+    """`move(where, *arrays)`, for a `move` that only copies elements among arrays of one dtype.
+
+    XLA widens bfloat16 and float8 even to copy them, which rewrites NaNs and can cost a
+    temporary as large as the array. As integers they are left alone.
+    """
+    dtype = arrays[0].dtype
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16):
+        return _move_as_integers(move, where, arrays)
+    return move(where, *arrays)
+
+
+def choose(mask: Bool[ArrayLike, "..."], chosen: Any, other: Any) -> Shaped[Array, "..."]:
+    """`jnp.where` that keeps bits."""
+    return move_exactly(jnp.where, mask, chosen, other)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
+    dtype = arrays[0].dtype
+    integers = jnp.dtype(f"uint{jnp.finfo(dtype).bits}")
+    moved = move(where, *(lax.bitcast_convert_type(array, integers) for array in arrays))
+    return lax.bitcast_convert_type(moved, dtype)
+
+
+@_move_as_integers.defjvp
+def _move_tangents(move: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _move_as_integers(move, *primals), move(primals[0], *tangents[1])

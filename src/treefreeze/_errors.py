@@ -1,0 +1,35 @@
+"""The library's exception, and helpers that word its messages."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+_LIBRARIES = ("treefreeze", "jax", "jaxtyping", "beartype", "equinox", "optax")
+
+
+class SelectionError(ValueError):
+    """A spec does not fit the tree that it was applied to, or selects nothing to train."""
+
+    __module__ = "treefreeze"
+
+
+def quoted(name: str) -> str:
+    """A leaf's name as messages show it. The root has no name."""
+    return f'"{name}"' if name else "the root"
+
+
+def listed(items: Sequence[str], limit: int = 5) -> str:
+    """The first few items, and how many are left out."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that led here."""
+    modules = filter(None, map(sys.modules.get, _LIBRARIES))
+    folders = tuple(folder + os.sep for module in modules for folder in module.__path__)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((*folders, "<@beartype")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,1 @@
+"""Selections: specs resolved against one tree."""

@@ -1,0 +1,145 @@
+"""Resolving specs against a tree. No code after this looks inside a spec."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import Draft, Pick, TracedPick, both, settle
+from treefreeze._errors import SelectionError, listed, quoted
+from treefreeze._selection.selection import Selection, selection_of
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.locators import Locator
+from treefreeze._specs.predicates import is_parameter, roles_in
+from treefreeze._specs.prefix import Branch, Prefix
+from treefreeze._specs.spec import Query, Spec
+from treefreeze._trees.flatten import IsLeaf
+from treefreeze._trees.leaves import describe, is_traced
+from treefreeze._trees.outline import Outline
+from treefreeze._trees.roles import Role, remedies
+
+
+def select(tree: PyTree, spec: SpecLike) -> Selection:
+    """Resolve a spec against a tree, once.
+
+    Use it to see what a spec selects, or to fix a mask that depends on values before `jit`. The
+    tree may be abstract, with `jax.ShapeDtypeStruct`s for its arrays.
+
+    Raises:
+        SelectionError: The spec does not fit the tree, or a pattern in it matches nothing.
+
+    Example:
+        >>> tree = {"bias": jnp.zeros(4), "table": jnp.zeros((100, 4))}
+        >>> selection = tfz.select(tree, tfz.path("table") & tfz.index[-8:])
+        >>> selection.paths, selection.size
+        (('table',), 32)
+    """
+    outline = Outline(tree)
+    return selection_of(outline, concrete(outline, resolve(outline, spec)))
+
+
+def resolve(outline: Outline, spec: SpecLike) -> list[TracedPick]:
+    """What a spec selects of each leaf."""
+    return _settle(outline, as_spec(spec)._pick(Query(outline, range(len(outline.leaves)))))
+
+
+def resolve_trainable(
+    outline: Outline,
+    trainable: SpecLike,
+    frozen: SpecLike,
+    *,
+    aliases: Mapping[int, int] | None = None,
+    allow_empty: bool = False,
+) -> list[TracedPick]:
+    """What `(is_parameter & trainable) - frozen` selects of each leaf.
+
+    Args:
+        outline: The model.
+        trainable: The spec of that name.
+        frozen: The spec of that name.
+        aliases: Leaves that are one parameter, as a map from later positions to the first.
+        allow_empty: Let specs that reach no parameter pass, as a report must.
+    """
+    trainable, frozen = as_spec(trainable), as_spec(frozen)
+    query = Query(outline, range(len(outline.leaves)), aliases=aliases or {})
+    drafts = ((is_parameter & trainable) - frozen)._pick(query)
+    for alias, first in query.aliases.items():
+        drafts[first] = both(drafts[first], drafts[alias])
+    picks = _settle(outline, [drafts[query.aliases.get(p, p)] for p in query.positions])
+    if not allow_empty:
+        _check_patterns_reach_parameters(trainable, query)
+        if all(pick is False for pick in picks):
+            raise SelectionError(f"Nothing to train: {_why_nothing(trainable, frozen, query)}")
+    return picks
+
+
+def concrete(outline: Outline, picks: Sequence[Any]) -> list[Pick]:
+    """The same picks, if no mask among them is traced."""
+    for position, pick in enumerate(picks):
+        if not isinstance(pick, bool) and is_traced(pick):
+            raise SelectionError(
+                f"The mask for {quoted(outline.names[position])} is traced, so the number of "
+                "selected elements is unknown.\n  Call `select(tree, spec)` outside `jit`, and "
+                "use its result as the spec."
+            )
+    return list(picks)
+
+
+def outline_for(tree: PyTree, spec: Spec, is_leaf: IsLeaf) -> Outline:
+    """A tree's outline under `is_leaf`. As in Equinox, a prefix tree that goes deeper wins."""
+    if is_leaf is None or not isinstance(spec, Prefix):
+        return Outline(tree, is_leaf)
+    pairs = spec._pair_with(Outline(tree).root)
+    opened = {id(node.value): node for entry, node in pairs if isinstance(entry, Branch)}
+    return Outline(tree, lambda value: id(value) not in opened and is_leaf(value))
+
+
+def _settle(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
+    picks: list[TracedPick] = []
+    try:
+        picks.extend(draft if type(draft) is bool else settle(draft) for draft in drafts)
+    except OverflowError as error:
+        name = quoted(outline.names[len(picks)])
+        raise SelectionError(f"Cannot select elements of {name}: {error}.") from None
+    return picks
+
+
+def _check_patterns_reach_parameters(trainable: Spec, query: Query) -> None:
+    roles = roles_in(query)
+    for term, positive in trainable._terms():
+        if positive and isinstance(term, Locator) and not term.optional:
+            for pattern, positions in term._reach(query):
+                if not any(roles[position] is Role.PARAMETER for position in positions):
+                    raise SelectionError(
+                        f"{pattern!r} in `trainable` reaches no parameter: "
+                        + _explain_leaves(sorted(positions), query)
+                    )
+
+
+def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
+    outline, roles = query.outline, roles_in(query)
+    kind = type(outline.tree).__name__
+    if not outline.leaves:
+        return f"this {kind} has no leaves."
+    if Role.PARAMETER not in roles:
+        return f"this {kind} has no parameters: {_explain_leaves(query.positions, query)}"
+    picks = _settle(outline, (is_parameter & trainable)._pick(query))
+    if any(pick is not False for pick in picks):
+        return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
+    parameters = [quoted(outline.names[p]) for p in query.positions if roles[p] is Role.PARAMETER]
+    others = [p for p in query.positions if roles[p] in (Role.HYPERPARAMETER, Role.OPAQUE)]
+    return (
+        f"trainable={trainable!r} selects no element of a parameter. The parameters are "
+        f"{listed(parameters)}." + (f"\n  Not one: {_explain_leaves(others, query)}" * bool(others))
+    )
+
+
+def _explain_leaves(positions: Sequence[int], query: Query) -> str:
+    outline, roles = query.outline, roles_in(query)
+    # The leaves that have a remedy are the ones that the user meant to train.
+    positions = sorted(positions, key=lambda p: not remedies([roles[p]]))
+    facts = [
+        f"{quoted(outline.names[p])} ({describe(outline.leaves[p])}) is {roles[p].value}"
+        for p in positions
+    ]
+    return "\n  ".join([f"{listed(facts, 3)}.", *remedies(roles[p] for p in positions)])

@@ -1,0 +1,111 @@
+"""The result of resolving a spec: a pick for each leaf."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from treefreeze._elements.picks import Draft, Pick, fingerprint
+from treefreeze._elements.region import Region
+from treefreeze._errors import SelectionError, listed, quoted
+from treefreeze._specs.spec import Query, Spec
+from treefreeze._trees.leaves import Shape, shape_of, size_of
+from treefreeze._trees.outline import Node, Outline
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Selection(Spec):
+    """A spec, resolved against a tree by `select`.
+
+    It is itself a spec for any tree with the same names and shapes, and holds none of the
+    tree's values.
+    """
+
+    __module__ = "treefreeze"
+
+    _names: tuple[str, ...]
+    _shapes: tuple[Shape | None, ...]
+    _picks: tuple[Pick, ...]
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The names of the leaves that are wholly or partly selected, in tree order."""
+        pairs = zip(self._names, self._picks, strict=True)
+        return tuple(name for name, pick in pairs if pick is not False)
+
+    @property
+    def size(self) -> int:
+        """The number of selected elements. A Python number is 1, any other non-array 0."""
+        return sum(map(picked_size, self._shapes, self._picks))
+
+    def _pick(self, query: Query) -> list[Draft]:
+        root = query.scope or query.outline.root
+        picks, _ = self._align(root)
+        return [picks[position - root.start] for position in query.positions]
+
+    def _align(self, root: Node) -> tuple[list[Pick], list[str]]:
+        """The pick for each leaf under `root`, and the selected names at which it has a hole.
+
+        Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
+        """
+        picks: list[Pick] = []
+        holes: list[str] = []
+        own = 0  # the first of this selection's leaves that is not yet accounted for
+        for node in root.walk():
+            name = node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name
+            if node.value is None:
+                while own < len(self._names) and _is_at_or_under(self._names[own], name):
+                    holes += [self._names[own]] * (self._picks[own] is not False)
+                    own += 1
+                picks += [False] * len(node.positions)
+            elif node.children is None:
+                self._check_leaf(own, name, node.value)
+                picks.append(self._picks[own])
+                own += 1
+        if own < len(self._names):
+            raise _another_tree(f"this one lacks {listed(list(map(quoted, self._names[own:])))}")
+        return picks, holes
+
+    def _check_leaf(self, own: int, name: str, leaf: Any) -> None:
+        if own == len(self._names) or self._names[own] != name:
+            had = quoted(self._names[own]) if own < len(self._names) else "nothing"
+            raise _another_tree(f"this one has {quoted(name)} where that had {had}")
+        if self._shapes[own] != (shape := shape_of(leaf)):
+            raise _another_tree(f"{quoted(name)} had shape {self._shapes[own]} and has {shape}")
+
+    @functools.cached_property
+    def _identity(self) -> Any:
+        return self._names, self._shapes, tuple(map(fingerprint, self._picks))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Selection) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash((self._names, self._shapes))
+
+    def __repr__(self) -> str:
+        total = sum(map(size_of, self._shapes))
+        shown = [
+            f"{name or '<root>'}{f' ({pick.size:,})' if isinstance(pick, Region) else ''}"
+            for name, pick in zip(self._names, self._picks, strict=True)
+            if pick is not False
+        ]
+        return f"<Selection of {self.size:,} in {total:,} elements: {listed(shown) or 'nothing'}>"
+
+
+def selection_of(outline: Outline, picks: list[Pick]) -> Selection:
+    return Selection(outline.names, tuple(map(shape_of, outline.leaves)), tuple(picks))
+
+
+def picked_size(shape: Shape | None, pick: Pick) -> int:
+    """How many elements `pick` selects of a leaf of this shape."""
+    return pick.size if isinstance(pick, Region) else pick * size_of(shape)
+
+
+def _is_at_or_under(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(f"{ancestor}.")
+
+
+def _another_tree(difference: str) -> SelectionError:
+    return SelectionError(
+        f"This selection was made for another tree: {difference}.\n  Select again from this tree."
+    )

@@ -1,0 +1,1 @@
+"""Specs: values that describe a part of any tree."""

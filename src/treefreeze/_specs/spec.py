@@ -1,0 +1,168 @@
+"""The base of all specs, and their algebra."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from treefreeze._elements.picks import Draft, both, either, negate
+from treefreeze._trees.outline import Node, Outline
+
+
+@dataclasses.dataclass(frozen=True)
+class Query:
+    """A question to a spec: what do you select of these leaves?
+
+    Attributes:
+        outline: The whole tree.
+        positions: The leaves in question.
+        scope: The subtree that a prefix tree gave this spec. `None` for the whole tree.
+        aliases: For leaves that are one parameter, a map from later positions to the first.
+        memo: Answers that hold for the whole tree, shared by all questions about it.
+    """
+
+    outline: Outline
+    positions: Sequence[int]
+    scope: Node | None = None
+    aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def about(self, positions: Sequence[int], scope: Node | None = None) -> "Query":
+        return Query(self.outline, positions, scope or self.scope, self.aliases, self.memo)
+
+
+class Spec(abc.ABC):
+    """An immutable description of a part of a tree. Combine specs with `&`, `|`, `-` and `~`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `numpy_mask & spec` reaches `__rand__`
+
+    @abc.abstractmethod
+    def _pick(self, query: Query) -> list[Draft]:
+        """What this spec selects of each leaf in `query.positions`."""
+
+    def _terms(self, positive: bool = True) -> "Iterator[tuple[Spec, bool]]":
+        """The simple specs in this one, each with whether it adds to the result or takes away."""
+        yield self, positive
+
+    def __and__(self, other: Any) -> "Spec":
+        return _And(self, _coerce(other))
+
+    def __rand__(self, other: Any) -> "Spec":
+        return _And(_coerce(other), self)
+
+    def __or__(self, other: Any) -> "Spec":
+        return _Or.of(self, _coerce(other))
+
+    def __ror__(self, other: Any) -> "Spec":
+        return _Or.of(_coerce(other), self)
+
+    def __sub__(self, other: Any) -> "Spec":
+        return _Minus(self, _coerce(other))
+
+    def __rsub__(self, other: Any) -> "Spec":
+        return _Minus(_coerce(other), self)
+
+    def __invert__(self) -> "Spec":
+        return _Not(self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no truth value. Use |, & and ~, not `or`, `and` and `not`.")
+
+
+def _coerce(value: Any) -> Spec:
+    from treefreeze._specs.coerce import as_spec  # which imports every kind of spec
+
+    return as_spec(value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Constant(Spec):
+    """Everything, or nothing."""
+
+    value: bool
+
+    def _pick(self, query: Query) -> list[Draft]:
+        return [self.value] * len(query.positions)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Not(Spec):
+    spec: Spec
+
+    def _pick(self, query: Query) -> list[Draft]:
+        return list(map(negate, self.spec._pick(query)))
+
+    def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
+        return self.spec._terms(not positive)
+
+    def __repr__(self) -> str:
+        return f"~{_operand(self.spec)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Or(Spec):
+    specs: tuple[Spec, ...]
+
+    @staticmethod
+    def of(*specs: Spec) -> Spec:
+        # Staying flat lets a loop add thousands of terms with `|=`.
+        return _Or(tuple(s for x in specs for s in (x.specs if isinstance(x, _Or) else [x])))
+
+    def _pick(self, query: Query) -> list[Draft]:
+        picks = self.specs[0]._pick(query)
+        for spec in self.specs[1:]:
+            picks = list(map(either, picks, spec._pick(query)))
+        return picks
+
+    def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
+        for spec in self.specs:
+            yield from spec._terms(positive)
+
+    def __repr__(self) -> str:
+        return " | ".join(map(_operand, self.specs))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _And(Spec):
+    left: Spec
+    right: Spec
+
+    def _second(self) -> Spec:
+        return self.right
+
+    def _pick(self, query: Query) -> list[Draft]:
+        picks = self.left._pick(query)
+        chosen = [k for k, pick in enumerate(picks) if pick is not False]
+        # Ask even about no leaves at all, so that a typo on the right is still reported.
+        answers = self._second()._pick(query.about([query.positions[k] for k in chosen]))
+        for k, answer in zip(chosen, answers, strict=True):
+            picks[k] = both(picks[k], answer)
+        return picks
+
+    def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
+        yield from self.left._terms(positive)
+        yield from self._second()._terms(positive)
+
+    def __repr__(self) -> str:
+        return f"{_operand(self.left)} & {_operand(self.right)}"
+
+
+class _Minus(_And):
+    def _second(self) -> Spec:
+        return _Not(self.right)
+
+    def __repr__(self) -> str:
+        return f"{_operand(self.left)} - {_operand(self.right)}"
+
+
+def _operand(spec: Spec) -> str:
+    return f"({spec!r})" if isinstance(spec, _Or | _And) else repr(spec)
+
+
+def function_name(function: Any) -> str:
+    """How a spec's `repr` shows a function or a type."""
+    return getattr(function, "__name__", None) or repr(function)

@@ -1,0 +1,1 @@
+"""What a pytree is made of: its leaves, its nodes and their names."""

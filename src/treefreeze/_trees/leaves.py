@@ -1,0 +1,99 @@
+"""Questions about one leaf."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Shaped
+
+Shape = tuple[int, ...]
+
+NUMBERS = (bool, int, float, complex)
+NUMPY = (np.ndarray, np.generic)
+_JAX = (jax.Array, jax.ShapeDtypeStruct)
+_NOT_NUMERIC = "OSUTMm"  # NumPy's objects, strings and dates
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, NUMPY):
+        return value.dtype.kind not in _NOT_NUMERIC and value.dtype.names is None
+    return isinstance(value, _JAX)
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a Python number. `np.float64` inherits from `float`, but is an array."""
+    return isinstance(value, NUMBERS) and not isinstance(value, np.generic)
+
+
+def is_numeric(value: Any) -> bool:
+    return is_array(value) or is_number(value)
+
+
+def is_array_like(value: Any) -> bool:
+    return is_numeric(value) or _converts(value)
+
+
+def is_inexact_array(value: Any) -> bool:
+    return is_array(value) and _is_inexact(value.dtype)
+
+
+def is_inexact_array_like(value: Any) -> bool:
+    if is_array(value):
+        return _is_inexact(value.dtype)
+    if _converts(value):
+        return is_inexact_array(value.__jax_array__())
+    return isinstance(value, float | complex)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_key(value: Any) -> bool:
+    """Whether this is a typed PRNG key."""
+    return is_array(value) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_too_wide(value: Any) -> bool:
+    """Whether JAX would round this NumPy value, as it does float64 unless x64 is on."""
+    return isinstance(value, NUMPY) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+
+
+def shape_of(value: Any) -> Shape | None:
+    """An array's shape, `()` for a Python number, and `None` for anything else."""
+    if is_array(value):
+        return tuple(value.shape)
+    return () if is_number(value) else None
+
+
+def size_of(shape: Shape | None) -> int:
+    return 0 if shape is None else math.prod(shape)
+
+
+def describe(value: Any) -> str:
+    """A value's type in a few characters, such as `float32[2, 3]` or `Python int`."""
+    if is_array(value):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if value is None:
+        return "None"
+    return ("Python " if is_number(value) else "") + type(value).__name__
+
+
+def as_strong_array(value: Any) -> Shaped[Array, "..."]:
+    """A JAX array that is not weakly typed, so that arithmetic on it returns its own type."""
+    array = jnp.asarray(value)
+    return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+
+
+def _converts(value: Any) -> bool:
+    return getattr(type(value), "__jax_array__", None) is not None
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    # NumPy's own `issubdtype` does not know bfloat16 and float8.
+    return bool(jnp.issubdtype(dtype, jnp.inexact))

@@ -1,0 +1,144 @@
+"""A flattened tree that also knows its nodes and their names."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxtyping import PyTree
+
+from treefreeze._errors import listed, quoted
+from treefreeze._trees import containers
+from treefreeze._trees.flatten import IsLeaf, children, flatten, key_value
+from treefreeze._trees.leaves import describe
+
+
+def segments(name: str) -> list[str]:
+    """A name or a pattern, split at its dots and slashes."""
+    return [segment for segment in re.split(r"[./]", name) if segment]
+
+
+class Node:
+    """One container or leaf, at one place in a tree.
+
+    Attributes:
+        value: The container or leaf itself.
+        key: JAX's path entry that leads here from the parent.
+        label: What this node adds to its parent's name. `None` if it adds nothing.
+        name: The labels from the root to here, joined by dots.
+        children: The nodes directly below. `None` for a leaf.
+        start: The position of the first leaf at or under this node.
+        stop: One past the position of the last.
+    """
+
+    __slots__ = ("children", "key", "label", "name", "start", "stop", "value")
+
+    def __init__(self, value: Any, key: Any = None, parent: Any = None) -> None:
+        self.value = value
+        self.key = key
+        unnamed = parent is None or containers.is_nnx_variable(parent.value)
+        self.label: str | None = None if unnamed else str(key_value(key))
+        self.name: str = "" if parent is None else parent.name
+        if self.label is not None:
+            self.name = f"{self.name}.{self.label}" if self.name else self.label
+        self.children: list[Node] | None = None
+        self.start = self.stop = 0
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.stop)
+
+    def walk(self) -> Iterator[Any]:
+        """This node and all under it, parents first, in the order of the leaves."""
+        stack: list[Node] = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack.extend(reversed(node.children or ()))
+
+    def children_like(self, kind: type, keys: Sequence[Any]) -> list[Any]:
+        """This node's children in the order of `keys`, which are those of a container of `kind`.
+
+        Raises:
+            Mismatch: That container is not like this one.
+        """
+        alike = type(self.value) is kind or any(
+            issubclass(kind, family) and isinstance(self.value, family)
+            for family in (Mapping, list | tuple)
+        )
+        if self.children is None or not alike:
+            other = "None" if kind is type(None) else kind.__name__
+            raise Mismatch(f"at {quoted(self.name)} it has {other}, not {describe(self.value)}")
+        own = {key_value(child.key): child for child in self.children}
+        if own.keys() != set(keys):
+            problems = {"lacks": own.keys() - set(keys), "adds": set(keys) - own.keys()}
+            prefix = f"{self.name}." if self.name else ""
+            raise Mismatch(
+                " and ".join(
+                    f"it {verb} {listed(sorted(quoted(f'{prefix}{key}') for key in odd))}"
+                    for verb, odd in problems.items()
+                    if odd
+                )
+            )
+        return [own[key] for key in keys]
+
+
+class Mismatch(Exception):
+    """Two trees differ in structure. The text says where, and the catcher says which trees."""
+
+
+class Outline:
+    """A tree's leaves and structure. Nodes and names cost a walk in Python, so they are lazy."""
+
+    def __init__(self, tree: PyTree, is_leaf: IsLeaf = None) -> None:
+        self.tree = tree
+        self.is_leaf = is_leaf
+        self.leaves, self.treedef = flatten(tree, is_leaf)
+
+    @functools.cached_property
+    def root(self) -> Node:
+        root = Node(self.tree)
+        count, visited = 0, []
+        for node in root.walk():  # reads `node.children` only after this body has set them
+            node.start = count
+            pairs = None if self.is_leaf and self.is_leaf(node.value) else children(node.value)
+            if pairs is None:
+                count += 1
+            else:
+                node.children = [Node(child, key, node) for key, child in pairs]
+            node.stop = count
+            visited.append(node)
+        for node in reversed(visited):
+            if node.children:
+                node.stop = node.children[-1].stop
+        return root
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.root.walk() if node.children is None)
+
+    def counterparts(self, other: PyTree, what: str) -> list[Any]:
+        """For each leaf, what `other` holds in its place; `None` where `other` has a hole.
+
+        Args:
+            other: A tree of the same structure.
+            what: The name of `other`, for the error.
+        """
+        try:
+            return self.treedef.flatten_up_to(other)
+        except (ValueError, TypeError):
+            pass  # JAX also refuses a hole above the leaves, and a dict for a FrozenDict
+        found = [None] * len(self.leaves)
+        stack = [(self.root, other)]
+        try:
+            while stack:
+                node, value = stack.pop()
+                if node.children is None:
+                    found[node.start] = value
+                elif value is not None:
+                    pairs = children(value) or []
+                    below = node.children_like(type(value), [key_value(key) for key, _ in pairs])
+                    stack.extend(zip(below, (child for _, child in pairs), strict=True))
+        except Mismatch as mismatch:
+            raise ValueError(f"`{what}` must have the tree's structure, but {mismatch}.") from None
+        return found
