@@ -1,0 +1,99 @@
+"""Checking that the frozen part of a tree kept its bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import Pick
+from treefreeze._elements.region import Region
+from treefreeze._errors import quoted
+from treefreeze._selection.resolve import concrete, resolve
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._trees import leaves
+from treefreeze._trees.outline import Outline
+
+
+def assert_frozen(before: PyTree, after: PyTree, spec: SpecLike = True) -> None:
+    """Check that the selected part of `before` is in `after`, bit for bit.
+
+    So a NaN equals itself, and `-0.0` does not equal `0.0`.
+
+    Raises:
+        AssertionError: It names each leaf that differs, in how many elements and by how much.
+
+    Example:
+        >>> before = {"w": jnp.zeros(3)}
+        >>> after = {"w": jnp.array([0.0, 0.0, 0.5])}
+        >>> tfz.assert_frozen(before, after, tfz.index[:2])
+        >>> tfz.assert_frozen(before, after)
+        Traceback (most recent call last):
+        AssertionError: 1 frozen leaf changed:
+          "w": 1 of 3 elements, by up to 0.5
+    """
+    __tracebackhide__ = True
+    outline = Outline(before)
+    picks = concrete(outline, resolve(outline, spec))
+    try:
+        counterparts = outline.counterparts(after, "after")
+    except ValueError as error:
+        raise AssertionError(str(error)) from None
+    changes = [
+        f"  {quoted(outline.names[position])}: {change}"
+        for position, (old, new, pick) in enumerate(
+            zip(outline.leaves, counterparts, picks, strict=True)
+        )
+        if pick is not False and old is not new and (change := _change(old, new, pick))
+    ]
+    if changes:
+        count = f"{len(changes)} frozen {'leaf' if len(changes) == 1 else 'leaves'}"
+        raise AssertionError("\n".join([f"{count} changed:", *changes]))
+
+
+def _change(old: Any, new: Any, pick: Pick) -> str | None:
+    if leaves.is_traced(old) or leaves.is_traced(new):
+        raise TypeError("assert_frozen compares values, so call it outside `jit` and `grad`.")
+    if not leaves.is_numeric(old) or not leaves.is_numeric(new):
+        same = type(old) is type(new) and np.array_equal(old, new)
+        return None if same else f"was {old!r}, is {new!r}"
+    a, b = _on_host(old, new), _on_host(new, old)
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return f"was {leaves.describe(old)}, is {leaves.describe(new)}"
+    if isinstance(pick, Region):
+        a, b = pick.take(a), pick.take(b)
+    if a.dtype == object:  # Python ints beyond 64 bits
+        return None if old == new else f"was {old!r}, is {new!r}"
+    count = pick.size if isinstance(pick, Region) else np.size(old)
+    differs = (_bytes(a, count) != _bytes(b, count)).any(axis=1)
+    if not differs.any():
+        return None
+    return f"{differs.sum():,} of {count:,} elements" + _extent(a, b, differs, old)
+
+
+def _on_host(value: Any, other: Any) -> np.ndarray:
+    if leaves.is_key(value):
+        return np.asarray(jax.random.key_data(value))
+    if leaves.is_number(value) and isinstance(other, jax.Array):
+        # `jax.jit` turns a Python number into an array, which is no change in itself.
+        return np.asarray(jnp.asarray(value))
+    return np.asarray(value)
+
+
+def _bytes(array: np.ndarray, count: int) -> np.ndarray:
+    """One row of bytes for each of `count` elements."""
+    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return flat.reshape(count, flat.size // max(count, 1))
+
+
+def _extent(a: np.ndarray, b: np.ndarray, differs: np.ndarray, leaf: Any) -> str:
+    if leaves.is_key(leaf):
+        return ""
+    # Python's numbers are wide enough for the difference of any two elements.
+    wide = complex if leaves.is_inexact_array(a) else object
+    with np.errstate(invalid="ignore", over="ignore"):
+        largest = np.max(
+            abs(a.reshape(-1)[differs].astype(wide) - b.reshape(-1)[differs].astype(wide))
+        )
+    return f", by up to {largest:.3g}" if largest else ", in the sign of a zero"

@@ -1,0 +1,139 @@
+"""Splitting a tree in two, and putting it together again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import Pick
+from treefreeze._errors import quoted
+from treefreeze._halves.packed import Packed, Remainder
+from treefreeze._selection.resolve import concrete, outline_for, resolve
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._trees.flatten import IsLeaf
+from treefreeze._trees.outline import Outline
+
+
+def partition(
+    pytree: PyTree,
+    filter_spec: SpecLike,
+    replace: Any = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> tuple[PyTree, PyTree]:
+    """Split a tree into `(selected, rest)`, each with the tree's structure.
+
+    A whole leaf goes to one half and leaves a hole in the other. A partly selected leaf becomes
+    a `Packed` in `selected`, while `rest` keeps the original array and the indices.
+
+    Args:
+        pytree: Any tree.
+        filter_spec: What to select.
+        replace: What stands in the holes.
+        is_leaf: Subtrees for which this is `True` count as leaves.
+
+    Example:
+        >>> tfz.partition({"depth": 3, "scale": 2.0}, tfz.is_parameter)
+        ({'depth': None, 'scale': 2.0}, {'depth': 3, 'scale': None})
+    """
+    outline, picks = _resolve(pytree, filter_spec, is_leaf)
+    return selected_half(outline, picks, replace), other_half(outline, picks, replace)
+
+
+def filter(
+    pytree: PyTree,
+    filter_spec: SpecLike,
+    inverse: bool = False,
+    replace: Any = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> PyTree:
+    """The first half of `partition`, or with `inverse=True` its second.
+
+    Example:
+        >>> tfz.filter({"a": 1.0, "b": 2.0}, "a")
+        {'a': 1.0, 'b': None}
+    """
+    half = other_half if inverse else selected_half
+    return half(*_resolve(pytree, filter_spec, is_leaf), replace)
+
+
+def _resolve(tree: PyTree, spec: SpecLike, is_leaf: IsLeaf) -> tuple[Outline, list[Pick]]:
+    spec = as_spec(spec)
+    outline = outline_for(tree, spec, is_leaf)
+    return outline, concrete(outline, resolve(outline, spec))
+
+
+def selected_half(outline: Outline, picks: Sequence[Pick], hole: Any = None) -> PyTree:
+    return outline.treedef.unflatten(
+        [
+            leaf if pick is True else hole if pick is False else Packed(pick.take(leaf))
+            for leaf, pick in zip(outline.leaves, picks, strict=True)
+        ]
+    )
+
+
+def other_half(outline: Outline, picks: Sequence[Pick], hole: Any = None) -> PyTree:
+    return outline.treedef.unflatten(
+        [
+            hole if pick is True else leaf if pick is False else Remainder(leaf, pick.on_device())
+            for leaf, pick in zip(outline.leaves, picks, strict=True)
+        ]
+    )
+
+
+def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
+    """Undo `partition`, bit for bit. The halves may come in any order.
+
+    At each place the first leaf that is not `None` wins. The result is differentiable in both
+    halves.
+
+    Raises:
+        ValueError: The trees differ in structure, or half of a packed leaf has no counterpart.
+
+    Example:
+        >>> selected, rest = tfz.partition(jnp.arange(4.0), tfz.index[:2])
+        >>> tfz.combine(jax.tree.map(lambda x: x + 10, selected), rest).tolist()
+        [10.0, 11.0, 2.0, 3.0]
+    """
+    if not pytrees:
+        raise TypeError("combine() needs at least one tree.")
+    outline = Outline(pytrees[0], lambda x: _is_hole_or_half(x) or bool(is_leaf and is_leaf(x)))
+    others = [outline.counterparts(tree, f"pytrees[{i}]") for i, tree in enumerate(pytrees) if i]
+    merged: list[Any] = []
+    try:
+        merged.extend(map(_merge, outline.leaves, *others))
+    except ValueError as error:
+        raise ValueError(f"Cannot combine {quoted(outline.names[len(merged)])}: {error}.") from None
+    return outline.treedef.unflatten(merged)
+
+
+def _is_hole_or_half(value: Any) -> bool:
+    return value is None or isinstance(value, Packed | Remainder)
+
+
+def _merge(*candidates: Any) -> Any:
+    first = next((value for value in candidates if value is not None), None)
+    if not isinstance(first, Packed | Remainder):
+        return first
+    packed = [value for value in candidates if isinstance(value, Packed)]
+    remainders = [value for value in candidates if isinstance(value, Remainder)]
+    if packed and remainders:
+        return _reunite(remainders).fill(_reunite(packed))
+    halves = packed or remainders
+    if len(halves) > 1 and any(map(_was_split_again, halves)):
+        return _reunite(halves)
+    missing = "`rest`" if packed else "`selected`"
+    raise ValueError(f"it is half of a packed leaf; also pass the {missing} that `partition` gave")
+
+
+def _was_split_again(half: Packed | Remainder) -> bool:
+    return _is_hole_or_half(half.values if isinstance(half, Packed) else half.array)
+
+
+def _reunite(pieces: list[Any]) -> Any:
+    """One half of a packed leaf, from the pieces into which it may have been split again."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if isinstance(pieces[0], Packed):
+        return Packed(_merge(*(piece.values for piece in pieces)))
+    region = combine(*(piece.region for piece in pieces))
+    return Remainder(_merge(*(piece.array for piece in pieces)), region)
