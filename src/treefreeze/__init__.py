@@ -1,1 +1,63 @@
 """Say once what in a JAX pytree is trainable, down to single array elements."""
+
+from treefreeze._errors import SelectionError
+from treefreeze._halves.check import assert_frozen
+from treefreeze._halves.hold import pin, stop_gradient
+from treefreeze._halves.packed import Packed
+from treefreeze._halves.partition import combine, filter, partition
+from treefreeze._halves.ravel import ravel
+from treefreeze._halves.updates import apply_updates
+from treefreeze._selection.resolve import select
+from treefreeze._selection.selection import Selection
+from treefreeze._specs.elements import index, mask
+from treefreeze._specs.locators import at, instance, path
+from treefreeze._specs.predicates import (
+    is_array,
+    is_array_like,
+    is_inexact_array,
+    is_inexact_array_like,
+    is_parameter,
+    leaf,
+)
+from treefreeze._training.optimizer import filter_optimizer
+from treefreeze._transforms.derivatives import (
+    filter_grad,
+    filter_hessian,
+    filter_jacfwd,
+    filter_jacrev,
+    filter_value_and_grad,
+)
+from treefreeze._transforms.jit import filter_jit
+
+__all__ = [
+    "Packed",
+    "Selection",
+    "SelectionError",
+    "apply_updates",
+    "assert_frozen",
+    "at",
+    "combine",
+    "filter",
+    "filter_grad",
+    "filter_hessian",
+    "filter_jacfwd",
+    "filter_jacrev",
+    "filter_jit",
+    "filter_optimizer",
+    "filter_value_and_grad",
+    "index",
+    "instance",
+    "is_array",
+    "is_array_like",
+    "is_inexact_array",
+    "is_inexact_array_like",
+    "is_parameter",
+    "leaf",
+    "mask",
+    "partition",
+    "path",
+    "pin",
+    "ravel",
+    "select",
+    "stop_gradient",
+]

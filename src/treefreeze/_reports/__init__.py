@@ -1,0 +1,1 @@
+"""Tables, pictures and explanations for people. Nothing in the core imports this package."""

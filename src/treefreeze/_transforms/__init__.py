@@ -1,0 +1,1 @@
+"""Function transforms: derivatives and compilation."""

@@ -1,0 +1,65 @@
+"""A call's arguments as a tree that is keyed by parameter name, for specs and for messages."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from treefreeze._selection.resolve import resolve
+from treefreeze._specs.spec import Spec
+from treefreeze._trees.flatten import flatten
+from treefreeze._trees.leaves import is_number
+from treefreeze._trees.outline import Outline
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def by_name(fun: Callable[..., Any], call: Call, defaults: bool = False) -> dict[str, Any]:
+    args, kwargs = call
+    try:
+        signature = inspect.signature(fun)
+        bound = signature.bind(*args, **kwargs)
+    except (TypeError, ValueError):  # no signature; or a wrong call, which `fun` itself reports
+        return {"args": args, **kwargs}
+    if defaults:
+        bound.apply_defaults()
+    named = dict(bound.arguments)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named.update(named.pop(name, {}))
+    return named
+
+
+def leaf_names(fun: Callable[..., Any], call: Call) -> list[str]:
+    """The name of each leaf of a call, such as `config.lr`."""
+    names = Outline(by_name(fun, call)).names
+    order = _positions(fun, call, by_name(fun, call))
+    return [name for _, name in sorted(zip(order, names, strict=True))]
+
+
+def traced_numbers(fun: Callable[..., Any], call: Call, spec: Spec) -> tuple[int, ...]:
+    """The positions, among a call's leaves, of the Python numbers that `spec` selects."""
+    # Defaults are included so that naming an argument that this call omits is no typo.
+    named = by_name(fun, call, defaults=True)
+    outline = Outline(named)
+    facts = zip(_positions(fun, call, named), outline.leaves, resolve(outline, spec), strict=True)
+    return tuple(p for p, leaf, pick in facts if p >= 0 and pick is True and is_number(leaf))
+
+
+def _positions(fun: Callable[..., Any], call: Call, named: dict[str, Any]) -> list[int]:
+    """For each leaf of `named`, its position among the call's leaves; -1 for a default."""
+    leaves, treedef = flatten(call)
+    passed = by_name(fun, treedef.unflatten(range(len(leaves))))
+    return jax.tree.leaves(
+        {name: passed.get(name, [-1] * len(flatten(value)[0])) for name, value in named.items()}
+    )
+
+
+def first_by_position(fun: Callable[..., Any], call: Call) -> Call:
+    """The same call, with the first argument passed by position even if it came by keyword."""
+    args, kwargs = call
+    if args or not kwargs:
+        return call
+    bound = inspect.signature(fun).bind(**kwargs)
+    return bound.args, bound.kwargs

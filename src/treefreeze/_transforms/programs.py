@@ -1,0 +1,108 @@
+"""Finding the compiled program for a call, and saying so when there are too many."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import jax.tree_util as jtu
+
+from treefreeze._errors import listed, quoted, warn
+from treefreeze._specs.spec import Spec
+from treefreeze._transforms.arguments import Call, leaf_names, traced_numbers
+from treefreeze._transforms.statics import Layout, layout_of
+from treefreeze._trees.flatten import TreeDef, flatten, replaced
+from treefreeze._trees.leaves import describe, is_number
+
+_Program = TypeVar("_Program")
+
+_WARN_AT = 10
+_MAX_PROGRAMS = 2048
+
+
+class Template:
+    """A call with its arrays taken out."""
+
+    def __init__(self, leaves: Sequence[Any], treedef: TreeDef, layout: Layout) -> None:
+        self.treedef = treedef
+        self.traced = layout.traced
+        self._statics = replaced(leaves, self.traced, [None] * len(self.traced))
+
+    def leaves(self, arrays: Sequence[Any]) -> list[Any]:
+        return replaced(self._statics, self.traced, arrays)
+
+
+class Programs(Generic[_Program]):
+    """One function's programs, one for each value of a call's structure and static leaves.
+
+    It keeps no reference to the function, so it can be cached for as long as that lives.
+    """
+
+    def __init__(self, trace: Spec | None) -> None:
+        self._trace = trace
+        self._programs: dict[Any, _Program] = {}
+        self._numbers: dict[Any, tuple[int, ...]] = {}
+        self._values: dict[Any, set[Any]] = collections.defaultdict(set)
+        self._blamed: set[str] = set()
+
+    def find(
+        self, fun: Callable[..., Any], call: Call, build: Callable[[Template], _Program]
+    ) -> tuple[_Program, tuple[Any, ...], list[Any]]:
+        """The program for a call, built if it is new; the call's arrays; and all of its leaves."""
+        # The guard against cycles costs a tenth of a call, so only the first has it.
+        leaves, treedef = jtu.default_registry.flatten(call) if self._programs else flatten(call)
+        layout = layout_of(leaves)
+        if self._trace is not None:
+            if (numbers := self._numbers.get((treedef, layout.key))) is None:
+                numbers = self._numbers[treedef, layout.key] = traced_numbers(
+                    fun, call, self._trace
+                )
+            layout = layout_of(leaves, numbers)
+        key = treedef, layout.key, layout.statics(leaves)
+        try:
+            program = self._programs.get(key)
+        except TypeError:
+            refuse_unhashable(layout, leaves, leaf_names(fun, call))
+        if program is None:
+            self._count_compilation(fun, call, key, layout, leaves)
+            if len(self._programs) >= _MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            program = self._programs[key] = build(Template(leaves, treedef, layout))
+        return program, layout.arrays(leaves), leaves
+
+    def _count_compilation(
+        self, fun: Callable[..., Any], call: Call, key: Any, layout: Layout, leaves: list[Any]
+    ) -> None:
+        restless = []
+        for position, value in zip(layout.static, key[2], strict=True):
+            values = self._values[hash(key[:2]), position]
+            if len(values) < _WARN_AT:
+                values.add(value)
+                restless += [position] * (len(values) == _WARN_AT)
+        names = leaf_names(fun, call) if restless else []
+        if restless := [position for position in restless if names[position] not in self._blamed]:
+            self._blamed.update(names[position] for position in restless)
+            numbers = [names[position] for position in restless if is_number(leaves[position])]
+            remedy = (
+                f"Pass it as an array, or trace it with trace={quoted(numbers[0])}."
+                if numbers
+                else "Reuse one value, or pass what changes as an array (`trace=` takes numbers)."
+            )
+            warn(
+                f"{getattr(fun, '__name__', type(fun).__name__)} is being compiled for the "
+                f"{_WARN_AT}th time, because {listed([quoted(names[p]) for p in restless])} is "
+                f"static and keeps changing. {remedy}"
+            )
+
+
+def refuse_unhashable(layout: Layout, leaves: Sequence[Any], names: Sequence[str]) -> NoReturn:
+    """Call while handling a `TypeError` from hashing a key, to name the leaf that caused it."""
+    for position, value in zip(layout.static, layout.statics(leaves), strict=True):
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"{quoted(names[position])} ({describe(leaves[position])}) is not an array, so it "
+                "is static and must be hashable. Use a hashable type, such as a frozenset or a "
+                "frozen dataclass, or register its class as a pytree."
+            ) from None
+    raise

@@ -1,0 +1,46 @@
+"""Sharing compilations among equal functions, without keeping any of them alive."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from treefreeze._specs.spec import Spec
+from treefreeze._transforms.programs import Programs, refuse_unhashable
+from treefreeze._transforms.statics import layout_of
+from treefreeze._trees.flatten import flatten
+from treefreeze._trees.outline import Outline
+
+_SHARED: dict[Any, Programs[Any]] = {}
+
+
+def programs_of(
+    fun: Callable[..., Any], options: Hashable, trace: Spec | None
+) -> tuple[Programs[Any], tuple[Any, ...]]:
+    """The programs of `fun` and of all that equal it but for their arrays; and those arrays."""
+    leaves, treedef = flatten(fun)
+    layout = layout_of(leaves)
+    statics = layout.statics(leaves)
+    mortals = list(map(_mortal_parts, statics))
+    values = (tuple(map(id, parts)) or value for parts, value in zip(mortals, statics, strict=True))
+    key = options, treedef, layout.key, tuple(values)
+    try:
+        programs = _SHARED.get(key)
+    except TypeError:
+        refuse_unhashable(layout, leaves, Outline({"fun": fun}).names)
+    if programs is None:
+        programs = _SHARED[key] = Programs(trace)
+        for parts in mortals:
+            for part in parts:
+                weakref.finalize(part, _SHARED.pop, key, None).atexit = False
+    return programs, layout.arrays(leaves)
+
+
+def _mortal_parts(value: Any) -> tuple[Any, ...]:
+    """The objects whose identity is this value's. Once one dies, no equal value can turn up."""
+    parts: Any
+    if inspect.ismethod(value):
+        parts = (value.__func__, value.__self__)
+    else:
+        parts = (value,) if type(value).__hash__ is object.__hash__ else ()
+    return parts if all(part.__class__.__weakrefoffset__ for part in parts) else ()

@@ -1,0 +1,78 @@
+"""Sorting a call's leaves into traced and static ones, fast enough to do on every call."""
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treefreeze._trees.leaves import NUMPY, is_array, is_traced
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`operator.itemgetter`, but always giving a tuple."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: tuple([items[position] for position in positions])
+
+
+class Layout:
+    """Which leaves are traced. It depends only on their types, so it is worked out once.
+
+    Attributes:
+        traced: The positions of the traced leaves.
+        static: The positions of the others.
+        arrays: Picks the traced leaves out of all.
+        key: Equal for two layouts that can share compiled code.
+    """
+
+    def __init__(self, leaves: Sequence[Any], numbers: Sequence[int]) -> None:
+        also = set(numbers)
+        flags = [is_array(x) or is_traced(x) or p in also for p, x in enumerate(leaves)]
+        self.traced = [position for position, flag in enumerate(flags) if flag]
+        self.static = [position for position, flag in enumerate(flags) if not flag]
+        self.arrays = picker(self.traced)
+        self._statics = picker(self.static)
+        statics = self._statics(leaves)
+        # 1, 1.0 and True are equal and hash alike, but trace to different programs.
+        self.key = bytes(flags), tuple(map(type, statics))
+        self._needs_bits = any(isinstance(x, (float, complex, *NUMPY)) for x in statics)
+
+    def statics(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """A key for each static leaf."""
+        statics = self._statics(leaves)
+        return tuple(map(_bits, statics)) if self._needs_bits else statics
+
+
+_LAYOUTS: dict[Any, Layout] = {}
+_MAX_LAYOUTS = 1024
+
+
+def layout_of(leaves: Sequence[Any], numbers: tuple[int, ...] = ()) -> Layout:
+    """The layout in which arrays are traced, and the Python numbers at positions `numbers`."""
+    kinds = tuple(map(type, leaves))
+    if (layout := _LAYOUTS.get((kinds, numbers))) is not None:
+        return layout
+    if any(issubclass(kind, np.ndarray) for kind in set(kinds)):
+        # This one type covers both numbers, which are traced, and strings, which are not.
+        kinds = tuple(
+            [(type(x), x.dtype) if isinstance(x, np.ndarray) else type(x) for x in leaves]
+        )
+        if (layout := _LAYOUTS.get((kinds, numbers))) is not None:
+            return layout
+    if len(_LAYOUTS) >= _MAX_LAYOUTS:
+        _LAYOUTS.clear()
+    layout = _LAYOUTS[kinds, numbers] = Layout(leaves, numbers)
+    return layout
+
+
+def _bits(leaf: Any) -> Any:
+    """By `==`, 0.0 is -0.0 and a NaN is not itself."""
+    if isinstance(leaf, NUMPY):
+        if leaf.dtype.hasobject:
+            return leaf.shape, tuple((type(item), _bits(item)) for item in leaf.flat)
+        return leaf.shape, leaf.dtype, leaf.tobytes()
+    if isinstance(leaf, float | complex):
+        return struct.pack("dd", leaf.real, leaf.imag)
+    return leaf
