@@ -1,0 +1,85 @@
+"""Writing the selected part of a tree."""
+
+import json
+from typing import Any
+
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import Pick, fingerprint
+from treefreeze._elements.region import Region
+from treefreeze._errors import listed, quoted, warn
+from treefreeze._files import archive
+from treefreeze._files.names import file_names
+from treefreeze._files.regions import store_region
+from treefreeze._files.tensors import check_savable
+from treefreeze._selection.resolve import concrete, resolve
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.predicates import is_array_like
+from treefreeze._trees import leaves
+from treefreeze._trees.containers import shared_variables
+from treefreeze._trees.outline import Outline
+from treefreeze._trees.roles import Role, remedies, roles
+
+PARTS, TIES = "treefreeze.parts", "treefreeze.ties"
+
+
+def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> None:
+    """Write the selected part of a tree to a safetensors file, by name.
+
+    Of a partly selected leaf, only the selected elements and their indices are written. Leaves
+    that are not numbers, such as functions, never are. The file is replaced all at once, so if
+    saving fails the old one is intact.
+
+    Args:
+        file: The path to write. Missing folders are made.
+        tree: Any tree.
+        spec: What to save, such as a trainer's `selection`.
+
+    Raises:
+        SelectionError: The spec does not fit the tree.
+        ValueError: An array spans several processes. Use Orbax for those.
+
+    Example:
+        >>> tuned = {"bias": jnp.ones(2), "table": jnp.ones((1000, 2))}
+        >>> tfz.save("delta.safetensors", tuned, tfz.path("table") & tfz.index[-1])
+        >>> base = {"bias": jnp.zeros(2), "table": jnp.zeros((1000, 2))}
+        >>> tfz.load("delta.safetensors", base)["table"][-2:].tolist()
+        [[0.0, 0.0], [1.0, 1.0]]
+    """
+    outline = Outline(tree)
+    picks = concrete(outline, resolve(outline, spec))
+    _warn_of_hidden_arrays(outline, None if spec is is_array_like else picks)
+    aliases, _ = shared_variables(tree)
+    entries, regions, ties, written = {}, {}, {}, {}
+    for position, name in enumerate(file_names(outline)):
+        leaf, pick = numeric(outline.leaves[position]), picks[position]
+        if pick is False or not leaves.is_numeric(leaf):
+            continue
+        check_savable(name, leaf)
+        first = written.setdefault((aliases.get(position, position), fingerprint(pick)), name)
+        if first != name:
+            ties[name] = first
+        elif isinstance(pick, Region):
+            entries[name], regions[name] = pick.take(leaf), pick
+        else:
+            entries[name] = leaf
+    parts = {name: store_region(name, region, entries) for name, region in regions.items()}
+    archive.write(file, entries, {PARTS: json.dumps(parts), TIES: json.dumps(ties)})
+
+
+def numeric(leaf: Any) -> Any:
+    """The array that a leaf with `__jax_array__` stands for, and any other leaf as it is."""
+    converts = not leaves.is_numeric(leaf) and leaves.is_array_like(leaf)
+    return leaf.__jax_array__() if converts else leaf
+
+
+def _warn_of_hidden_arrays(outline: Outline, picks: list[Pick] | None) -> None:
+    hidden = [
+        quoted(outline.names[position])
+        for position, role in enumerate(roles(outline))
+        if role is Role.OPAQUE
+        and (picks is None or picks[position] is not False)
+        and not leaves.is_array_like(outline.leaves[position])
+    ]
+    if hidden:
+        warn(f"The arrays inside {listed(hidden)} are not saved. {remedies([Role.OPAQUE])[0]}")

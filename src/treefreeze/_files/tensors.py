@@ -1,0 +1,102 @@
+"""Any numeric leaf as a tensor that safetensors can hold, and back."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treefreeze._errors import quoted
+from treefreeze._trees import leaves
+
+DTYPES = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "C64": np.dtype(np.complex64),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(jnp.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+}
+
+
+def check_savable(name: str, leaf: Any) -> None:
+    """Refuse a leaf whose values this process cannot read."""
+    subject = f"Cannot save {quoted(name)}"
+    if leaves.is_traced(leaf):
+        raise TypeError(f"{subject}: it is traced. Save outside `jit`, `grad` and `vmap`.")
+    if isinstance(leaf, jax.ShapeDtypeStruct) or not leaves.is_numeric(leaf):
+        raise TypeError(f"{subject}: a {type(leaf).__name__} has no numeric values.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(f"{subject}: it was deleted, as a donated argument is. Save the result.")
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        raise ValueError(
+            f"{subject}: it spans several processes, and one process writes this file.\n  Use "
+            "Orbax (orbax.checkpoint), with which each process writes its own shards."
+        )
+
+
+def encode(leaf: Any) -> tuple[np.ndarray, str | None]:
+    """A contiguous tensor, and a tag for `decode` unless the tensor is the leaf as it is."""
+    if leaves.is_key(leaf):
+        return _contiguous(jax.random.key_data(leaf)), f"key:{jax.random.key_impl(leaf)}"
+    if leaves.is_number(leaf):
+        return _encode_number(leaf)
+    array = _contiguous(leaf)
+    if array.dtype in DTYPES.values():
+        return array, None
+    return array[..., None].view(np.uint8), f"bytes:{array.dtype.name}"
+
+
+def decode(tensor: np.ndarray, tag: str | None) -> Any:
+    """The NumPy array, Python number or typed key that `encode` was given.
+
+    Raises:
+        ValueError: The tag is unknown, or does not fit the tensor.
+    """
+    if tag is None:
+        return tensor
+    try:
+        match tag.split(":"), tensor.dtype.name, tensor.shape:
+            case ["key", implementation], "uint32", _:
+                return jax.random.wrap_key_data(tensor, impl=implementation)
+            case ["python", "bool" | "int" | "float"], "bool" | "int64" | "float64", ():
+                return tensor.item()
+            case ["python", "int"], "uint8", (_,):
+                return int.from_bytes(tensor.tobytes(), "little", signed=True)
+            case ["python", "complex"], "float64", (2,):
+                return complex(*tensor)
+            case ["bytes", dtype], "uint8", (*shape, _) if re.fullmatch(r"[a-z]+\d\w*", dtype):
+                return tensor.view(dtype).reshape(shape)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"its type is {tag!r}, which cannot be read here: {error}") from None
+    raise ValueError(f"{leaves.describe(tensor)} cannot stand for the type {tag!r}")
+
+
+def _encode_number(number: Any) -> tuple[np.ndarray, str]:
+    if isinstance(number, bool):
+        return np.array(number), "python:bool"
+    if isinstance(number, float):
+        return np.array(number, np.float64), "python:float"
+    if isinstance(number, complex):
+        return np.array([number.real, number.imag]), "python:complex"
+    if number.bit_length() < 64:
+        return np.array(number, np.int64), "python:int"
+    digits = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
+    return np.frombuffer(digits, np.uint8), "python:int"
+
+
+def _contiguous(array: Any) -> np.ndarray:
+    """safetensors copies an array's memory as it lies, whatever its strides."""
+    array = np.asarray(array)
+    return np.asarray(array, native(array.dtype), order="C")
+
+
+def native(dtype: Any) -> Any:
+    """The same dtype in this machine's byte order."""
+    return dtype if getattr(dtype, "isnative", True) else dtype.newbyteorder("=")
