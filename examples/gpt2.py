@@ -1,0 +1,116 @@
+"""distilgpt2 in plain JAX, over the checkpoint's own flat dict of arrays.
+
+Other examples import this model. Run it to score and continue a sentence:
+
+    pip install "treefreeze[examples]"
+    python examples/gpt2.py
+
+The first run downloads 353 MB from Hugging Face.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import safetensors.numpy
+from huggingface_hub import hf_hub_download
+from jaxtyping import Array, Float, Int
+from tokenizers import CompiledTokenizer, Tokenizer
+
+REPOSITORY = "distilbert/distilgpt2"
+LAYERS, HEADS, EPSILON = 6, 12, 1e-5
+
+# The table that embeds the input also scores the output.
+EMBEDDING = "transformer.wte.weight"
+# The checkpoint keeps each layer's causal mask as floats, under the name of a bias.
+CAUSAL_MASKS = "transformer.h.*.attn.bias"
+
+Params = dict[str, Array]
+Tokens = Int[Array, "batch time"]
+Hidden = Float[Array, "batch time width"]
+
+
+def load() -> Params:
+    """The pretrained weights, under names such as "transformer.h.0.mlp.c_fc.weight"."""
+    weights = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    return {name: jnp.asarray(weights.pop(name)) for name in sorted(weights)}
+
+
+@functools.cache
+def tokenizer() -> CompiledTokenizer:
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+
+
+def encode(text: str) -> Tokens:
+    """A text as a batch of one."""
+    return jnp.array([tokenizer().encode(text).ids])
+
+
+def linear(params: Params, name: str, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
+    return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+
+def layer_norm(params: Params, name: str, x: Hidden) -> Hidden:
+    x = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + EPSILON)
+    return x * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+
+def attention(params: Params, name: str, x: Hidden) -> Hidden:
+    batch, time, _ = x.shape
+    heads = linear(params, f"{name}.c_attn", x).reshape(batch, time, 3 * HEADS, -1)
+    query, key, value = jnp.split(heads, 3, axis=2)
+    visible = params[f"{name}.bias"][:, :, :time, :time] != 0
+    mixed = jax.nn.dot_product_attention(query, key, value, mask=visible)
+    return linear(params, f"{name}.c_proj", mixed.reshape(x.shape))
+
+
+def mlp(params: Params, name: str, x: Hidden) -> Hidden:
+    return linear(params, f"{name}.c_proj", jax.nn.gelu(linear(params, f"{name}.c_fc", x)))
+
+
+def logits(params: Params, tokens: Tokens) -> Float[Array, "batch time vocabulary"]:
+    """At each position, the scores for the next token."""
+    x = params[EMBEDDING][tokens] + params["transformer.wpe.weight"][: tokens.shape[1]]
+    for layer in range(LAYERS):
+        name = f"transformer.h.{layer}"
+        x += attention(params, f"{name}.attn", layer_norm(params, f"{name}.ln_1", x))
+        x += mlp(params, f"{name}.mlp", layer_norm(params, f"{name}.ln_2", x))
+    x = layer_norm(params, "transformer.ln_f", x)
+    return jnp.einsum("btw,vw->btv", x, params[EMBEDDING])
+
+
+def loss(params: Params, tokens: Tokens) -> Float[Array, ""]:
+    """The mean cross-entropy of each token after the first, in nats."""
+    scores = logits(params, tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(scores, tokens[:, 1:]).mean()
+
+
+@jax.jit
+def _likeliest_token(params: Params, tokens: Tokens, position: int) -> Int[Array, " batch"]:
+    return logits(params, tokens)[:, position - 1].argmax(-1)
+
+
+def continuation(params: Params, prompt: str, length: int = 10) -> str:
+    """The next `length` tokens after a prompt, each the likeliest."""
+    # Padding keeps one shape, and so one compilation. The causal mask hides it.
+    tokens = jnp.pad(encode(prompt), [(0, 0), (0, length)])
+    for position in range(tokens.shape[1] - length, tokens.shape[1]):
+        tokens = tokens.at[:, position].set(_likeliest_token(params, tokens, position))
+    return tokenizer().decode(tokens[0, -length:].tolist())
+
+
+def main() -> None:
+    params = load()
+    tokens = encode("The weather was cold, so we stayed at home and watched a film on television.")
+    forward, backward = (float(jax.jit(loss)(params, t)) for t in (tokens, tokens[:, ::-1]))
+    print(f"Loss on an English sentence: {forward:.2f}. On the same, reversed: {backward:.2f}.")
+    prompt = "Monday, Tuesday, Wednesday, Thursday,"
+    text = continuation(params, prompt, 5)
+    print(f"{prompt} ->{text}")
+    assert forward < 4.5 < backward
+    assert text.startswith(" Friday")
+
+
+if __name__ == "__main__":
+    main()
