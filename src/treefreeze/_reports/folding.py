@@ -1,0 +1,194 @@
+"""Fitting any number of leaves into a few rows, while keeping what trains in sight.
+
+First, leaves that are alike but for the numbers in their names share a row, as the layers of a
+transformer do. If that is not enough, whole subtrees do.
+"""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from treefreeze._reports.census import Entry, index_text
+from treefreeze._trees import leaves
+
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_SLOT = "\0"  # stands for a number; a printable name has none
+_AFTER_SEPARATOR = re.compile(r"(?<=[./])")
+
+
+class Row:
+    """Leaves that are shown together.
+
+    Attributes:
+        parts: The pieces of the row's name. Each but the last ends in a separator.
+        entries: The leaves.
+        rows: For a subtree, the rows that were folded into it. Otherwise its leaves are alike.
+        size: The sum over its leaves, as are `trainable` and `frozen`.
+    """
+
+    def __init__(
+        self, parts: tuple[str, ...], entries: list[Entry], rows: Sequence[Any] = ()
+    ) -> None:
+        self.parts, self.entries, self.rows = parts, entries, rows
+        self.size = self.trainable = self.frozen = 0
+        for entry in entries:
+            self.size += entry.size
+            self.trainable += entry.trainable
+            self.frozen += entry.frozen
+
+    @property
+    def name(self) -> str:
+        return "".join(self.parts) or "(root)"
+
+    @property
+    def status(self) -> tuple[bool, bool]:
+        """Whether any of its parameters train, and whether any are frozen."""
+        return self.trainable > 0, self.frozen > 0
+
+    @property
+    def reason(self) -> str:
+        # Frozen parameters matter more than the functions and counters among them.
+        entries = [entry for entry in self.entries if entry.frozen] or self.entries
+        reasons = list(dict.fromkeys(entry.reason for entry in entries if entry.reason))
+        text = ", ".join(reasons[:2]) + (", ..." if len(reasons) > 2 else "")
+        if not (text and self.trainable):
+            return text
+        index = "" if self.rows else index_text(entries[0].pick)
+        return f"only {index}; rest {text}" if index else f"rest {text}"
+
+
+def fold(entries: list[Entry], max_rows: int | None) -> list[Row]:
+    """At most `max_rows` rows, in tree order, that hold each entry once."""
+    if max_rows is not None and max_rows < 1:
+        raise ValueError(f"max_rows must be at least 1, or None for every leaf, not {max_rows}.")
+    if max_rows is None or len(entries) <= max_rows:
+        return [Row((entry.name,), [entry]) for entry in entries]
+    rows = _merge_repeats(entries)
+    if len(rows) > max_rows:
+        rows = _fold_subtrees(rows, max_rows)
+    position = {id(entry): i for i, entry in enumerate(entries)}
+
+    def place(row: Row) -> int:
+        leftovers = bool(row.rows) and "more" in row.parts[-1]
+        return (max if leftovers else min)(position[id(entry)] for entry in row.entries)
+
+    return sorted(rows, key=place)
+
+
+def _merge_repeats(entries: list[Entry]) -> list[Row]:
+    """One row for each set of alike leaves, with a name such as `layers.*.bias`."""
+    groups, seen = collections.defaultdict(list), collections.defaultdict(list)
+    for entry in entries:
+        template, numbers = _NUMBER.sub(_SLOT, entry.name), tuple(_NUMBER.findall(entry.name))
+        leaf = entry.leaf
+        kind = (leaf.dtype, leaf.shape) if leaves.is_array(leaf) else type(leaf)
+        picked = entry.trainable, index_text(entry.pick)
+        groups[template, kind, entry.reason, picked].append((numbers, entry))
+        seen[template].append(numbers)
+    rows = []
+    everything = {template: _slots(numbers) for template, numbers in seen.items()}
+    for (template, *_), group in groups.items():
+        for members in _products(group):
+            slots = _slots([numbers for numbers, _ in members])
+            parts = _filled(template, map(_slot_text, slots, everything[template]))
+            rows.append(Row(parts, [entry for _, entry in members]))
+    return rows
+
+
+def _slots(numbers: Sequence[tuple[str, ...]]) -> list[set[str]]:
+    return [set(column) for column in zip(*numbers, strict=True)]
+
+
+def _filled(template: str, texts: Iterator[str]) -> tuple[str, ...]:
+    parts = _AFTER_SEPARATOR.split(template)
+    return tuple(re.sub(_SLOT, lambda _: next(texts), p) if _SLOT in p else p for p in parts)
+
+
+def _products(group: list[Any]) -> list[list[Any]]:
+    """Split a group so that in each piece, any choice of one number a slot names a member.
+
+    Otherwise "{0,1}.{0,1}" could stand for just "0.0" and "1.1".
+    """
+    pieces = [group]
+    for slot in range(len(group[0][0]) - 1):
+        pieces = [part for piece in pieces for part in _by_what_follows(piece, slot)]
+    return pieces
+
+
+def _by_what_follows(members: list[Any], slot: int) -> list[list[Any]]:
+    branches = _grouped(members, lambda member: member[0][slot])
+    alike = _grouped(branches, lambda branch: frozenset(own[slot + 1 :] for own, _ in branch))
+    return [[member for branch in same for member in branch] for same in alike]
+
+
+def _slot_text(values: set[str], everything: set[str]) -> str:
+    if len(values) == 1:
+        return next(iter(values))
+    if len(values) == len(everything):
+        return "*"
+    ordered = sorted(values, key=int)
+    pieces = []
+    for _, run in itertools.groupby(enumerate(ordered), lambda pair: int(pair[1]) - pair[0]):
+        run = [text for _, text in run]
+        pieces += [f"{run[0]}..{run[-1]}"] if len(run) > 3 else run
+    return "{" + ",".join(pieces if len(pieces) <= 6 else [*pieces[:3], "...", pieces[-1]]) + "}"
+
+
+def _fold_subtrees(rows: list[Row], max_rows: int) -> list[Row]:
+    """Start from the root, and open subtrees while there is room."""
+    root = _subtree(rows)
+    done: list[Row] = []
+    waiting = [root]
+    while waiting:
+        first = min(waiting, key=_urgency)
+        room = max_rows - len(done) - len(waiting)
+        # Of twins, such as the blocks of a model, all open or none, unless they are mixed.
+        mixed = all(first.status)
+        twins = [first] if mixed else [row for row in waiting if _urgency(row) == _urgency(first)]
+        waiting = [row for row in waiting if row not in twins]
+        children = [child for twin in twins for child in _children(twin)]
+        if len(children) - len(twins) > room:
+            shown = _most_telling(children)[: (room + 1) // 2] if mixed or first is root else []
+            others = [r for child in children if child not in shown for r in child.rows or [child]]
+            done += [_subtree(others, "more ")] if shown else twins
+            children = shown
+        for child in children:
+            (waiting if child.rows else done).append(child)
+    return done
+
+
+def _urgency(row: Row) -> tuple[Any, ...]:
+    """Where some parameters train and some do not is what the reader came to see."""
+    return not all(row.status), not row.trainable, len(row.parts), -row.trainable, -row.size
+
+
+def _most_telling(rows: list[Row]) -> list[Row]:
+    """The exceptions, such as frozen rows among trainable ones, or else all. Largest first."""
+    rows = [row for row in rows if any(row.status)] or rows
+    [(usual, _)] = collections.Counter(row.status for row in rows).most_common(1)
+    exceptions = [row for row in rows if row.status != usual or all(row.status)]
+    return sorted(exceptions or rows, key=lambda row: (-row.trainable, -row.size))
+
+
+def _children(subtree: Row) -> list[Row]:
+    depth = len(subtree.parts) - 1
+    groups = _grouped(subtree.rows, lambda r: r.parts[depth] if len(r.parts) > depth + 1 else r)
+    return list(map(_subtree, groups))
+
+
+def _subtree(rows: Sequence[Row], adjective: str = "") -> Row:
+    if len(rows) == 1:
+        return rows[0]
+    columns = zip(*(row.parts[:-1] for row in rows), strict=False)
+    shared = [column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
+    entries = [entry for row in rows for entry in row.entries]
+    return Row((*shared, f"({len(entries):,} {adjective}leaves)"), entries, rows)
+
+
+def _grouped(items: Sequence[Any], key: Any) -> list[list[Any]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

@@ -1,0 +1,186 @@
+"""A picture of what trains."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import fingerprint
+from treefreeze._elements.region import Region
+from treefreeze._reports.census import Entry, census, headline, index_text
+from treefreeze._reports.folding import Row, fold
+from treefreeze._reports.thumbnail import fold_point, thumbnail
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._trees.leaves import Shape
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+else:
+    Figure = Any  # Matplotlib is optional, and slow to import
+
+# Orange and blue differ for colour-blind readers, and these two also differ in lightness.
+_TRAINABLE, _FROZEN, _SIZE = "#d95f02", "#bcd4e6", "#777777"
+_LEGEND = {"trainable": _TRAINABLE, "frozen": _FROZEN, "not a parameter": "#e2e2e2"}
+_THINNEST = 0.015  # of a bar, so that 8 rows in 50,000 still show
+# A name is the user's text, even if it has dollar signs.
+_LITERAL = {"parse_math": False, "usetex": False}
+_MOST_IMAGES, _IMAGES_ACROSS = 9, 3
+
+
+def plot(
+    tree: PyTree,
+    *,
+    trainable: SpecLike = True,
+    frozen: SpecLike = False,
+    max_rows: int | None = 40,
+) -> Figure:
+    """Draw what `summary` lists: a bar for each row, and an image of each elementwise mask.
+
+    A large array's image is coarse, but a cell with any trainable element is coloured, so a few
+    rows of a huge table still show. Needs Matplotlib: `pip install "treefreeze[plot]"`.
+
+    Args:
+        tree: Any tree. It may be abstract.
+        trainable: What to train.
+        frozen: What to leave out of that.
+        max_rows: As in `summary`.
+
+    Returns:
+        A pyplot figure, to show or to save.
+
+    Example:
+        >>> tree = {"bias": jnp.zeros(4), "table": jnp.zeros((100, 4))}
+        >>> figure = tfz.plot(tree, frozen=tfz.path("table") & tfz.index[:-8])
+        >>> figure.savefig("trainable.png")
+    """
+    try:
+        from matplotlib import pyplot
+        from matplotlib.layout_engine import ConstrainedLayoutEngine
+    except ImportError as error:
+        raise ImportError(
+            'plot needs Matplotlib, which is in the "plot" extra: pip install "treefreeze[plot]"'
+        ) from error
+    entries = census(tree, trainable, frozen)
+    rows, masks = fold(entries, max_rows), _distinct_masks(entries)
+    image_rows = math.ceil(min(len(masks), _MOST_IMAGES) / _IMAGES_ACROSS)
+    heights = [1.45 + 0.24 * max(len(rows), 1), 2.7 * image_rows]
+    width = 7 + 0.075 * max((len(_short(row.name)) for row in rows), default=0)
+    figure = pyplot.figure(
+        figsize=(width, sum(heights)), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.06)
+    )
+    top = figure
+    if masks:
+        top, bottom = np.ravel(figure.subfigures(2, height_ratios=heights))
+        _draw_masks(bottom, masks, image_rows)
+    totals = headline(sum(row.trainable for row in rows), sum(row.frozen for row in rows))
+    top.suptitle(totals, fontsize=11, fontweight="bold", **_LITERAL)
+    _draw_bars(top, rows)
+    return figure
+
+
+def _draw_bars(figure: Any, rows: list[Row]) -> None:
+    if not rows:
+        return
+    shares, sizes = figure.subplots(1, 2, width_ratios=(3, 2))
+    _draw_shares(shares, rows)
+    _draw_sizes(sizes, rows)
+    for axes in (shares, sizes):
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.tick_params(labelsize=9)
+        axes.tick_params(axis="y", length=0)
+        axes.spines[["left", "right", "top"]].set_visible(False)
+    if shares.containers:
+        figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+
+
+def _draw_shares(axes: Any, rows: list[Row]) -> None:
+    counts = [[r.trainable, r.frozen, r.size - r.trainable - r.frozen] for r in rows]
+    widths = np.array(counts, float) / [[max(row.size, 1)] for row in rows]
+    widths = np.where(widths > 0, np.maximum(widths, _THINNEST), 0)
+    widths /= np.maximum(widths.sum(1, keepdims=True), 1)
+    starts = widths.cumsum(1) - widths
+    for kind, (label, colour) in enumerate(_LEGEND.items()):
+        if widths[:, kind].any():
+            width, start = widths[:, kind], starts[:, kind]
+            axes.barh(range(len(rows)), width, 0.72, start, color=colour, label=label)
+    axes.set_xlim(0, 1)
+    axes.set_xticks([0, 0.5, 1], ["0%", "50%", "100%"])
+    axes.set_xlabel("share of the elements", fontsize=9)
+    axes.set_yticks(range(len(rows)), [_short(row.name) for row in rows], **_LITERAL)
+
+
+def _draw_sizes(axes: Any, rows: list[Row]) -> None:
+    sizes = [float(row.size) for row in rows]
+    axes.barh(range(len(rows)), sizes, 0.3, color=_SIZE)
+    axes.set_xlim(0.5, max(10, 1.5 * max(sizes)))
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.set_xlabel("size (log scale)", fontsize=9)
+    axes.yaxis.tick_right()
+    axes.set_yticks(range(len(rows)), list(map(_count_text, rows)), **_LITERAL)
+
+
+def _count_text(row: Row) -> str:
+    if row.trainable:
+        return (
+            f"{row.trainable:,} of {row.size:,}"
+            if row.trainable < row.size
+            else f"all {row.size:,}"
+        )
+    return f"0 of {row.size:,}" if row.frozen else _short(row.reason, 40)
+
+
+def _distinct_masks(entries: list[Entry]) -> list[tuple[Region, list[str]]]:
+    """Each region, with the names of the leaves that have it."""
+    masks: dict[Any, tuple[Region, list[str]]] = {}
+    for entry in entries:
+        if isinstance(entry.pick, Region):
+            masks.setdefault(fingerprint(entry.pick), (entry.pick, []))[1].append(entry.name)
+    return list(masks.values())
+
+
+def _draw_masks(figure: Any, masks: list[tuple[Region, list[str]]], image_rows: int) -> None:
+    from matplotlib.colors import LinearSegmentedColormap
+
+    colours = LinearSegmentedColormap.from_list("trainable", [_FROZEN, _TRAINABLE])
+    across = min(len(masks), _IMAGES_ACROSS)
+    grid = figure.add_gridspec(image_rows, across)
+    for cell, (region, names) in enumerate(masks[:_MOST_IMAGES]):
+        axes = figure.add_subplot(grid[divmod(cell, across)])
+        split, shares = fold_point(region.shape), thumbnail(region)
+        height, width = math.prod(region.shape[:split]), math.prod(region.shape[split:])
+        axes.imshow(
+            # Any trainable element at all takes a cell most of the way to orange.
+            np.where(shares > 0, 0.7 + 0.3 * shares, 0),
+            cmap=colours,
+            vmin=0,
+            vmax=1,
+            extent=(-0.5, width - 0.5, height - 0.5, -0.5),
+            aspect="auto",
+            interpolation="nearest",
+        )
+        axes.set_box_aspect(np.clip(height / width, 0.2, 1))
+        name = _short(names[0] or "(root)", 32) + f" and {len(names) - 1:,} more" * (len(names) > 1)
+        where = _short(index_text(region), 36) or f"{region.size:,} elements"
+        axes.set_title(f"{name}\n{where}", fontsize=9, **_LITERAL)
+        _label(axes.yaxis, region.shape, range(split))
+        _label(axes.xaxis, region.shape, range(split, len(region.shape)))
+        axes.spines[:].set_visible(False)  # a frame would hide a selected first or last row
+    if len(masks) > _MOST_IMAGES:
+        figure.supxlabel(f"{len(masks) - _MOST_IMAGES:,} more masks are not shown", fontsize=9)
+
+
+def _label(side: Any, shape: Shape, axes: range) -> None:
+    """Label one side of an image, along which `axes` of the array run."""
+    ends = sorted({0, math.prod(shape[axis] for axis in axes) - 1}) if axes else []
+    side.set_ticks(ends, [f"{end:,}" for end in ends], fontsize=8)
+    if len(axes) == 1:
+        side.set_label_text(f"axis {axes[0]}", fontsize=8)
+    elif axes:
+        lengths = " x ".join(str(shape[axis]) for axis in axes)
+        side.set_label_text(f"axes {axes[0]} to {axes[-1]} ({lengths})", fontsize=8)
+
+
+def _short(text: str, limit: int = 60) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 3]}...{text[3 - 2 * limit // 3 :]}"

@@ -1,0 +1,161 @@
+"""A table of what trains, for a terminal and for a notebook."""
+
+import html
+import inspect
+import io
+import textwrap
+from typing import Any
+
+from jaxtyping import PyTree
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from treefreeze._reports.census import census, headline, percent
+from treefreeze._reports.folding import Row, fold
+from treefreeze._reports.notes import notes
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._trees import leaves
+
+_COLUMNS: dict[str, Any] = {
+    "name": "left",
+    "shape": "left",
+    "dtype": "left",
+    "elements": "right",
+    "trainable": "right",
+    "share": "right",
+    "why not all": "left",
+}
+# Only a rule under the heading, and in ASCII, which every log file and console can take.
+_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+_PARAGRAPH = textwrap.TextWrapper(
+    100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+)
+
+
+class Summary:
+    """What `summary` returns. It shows as a table, and holds none of the tree's arrays.
+
+    Attributes:
+        trainable: The number of parameter elements that train.
+        frozen: The number that do not. State, integers and other non-parameters count in neither.
+    """
+
+    def __init__(self, rows: list[Row], remarks: list[str]) -> None:
+        self.trainable: int = sum(row.trainable for row in rows)
+        self.frozen: int = sum(row.frozen for row in rows)
+        self._rows = [(_cells(row, self.trainable), bool(row.trainable)) for row in rows]
+        self._notes = [f"Note: {remark}" for remark in remarks]
+        self._totals = headline(self.trainable, self.frozen) + (
+            f", leaving {self.frozen:,} frozen." if self.frozen else "."
+        )
+
+    def __repr__(self) -> str:
+        # Wide enough that rich cuts no name short, whatever the terminal.
+        stream = io.StringIO()
+        console = Console(file=stream, width=100_000, color_system=None, force_jupyter=False)
+        console.print(self._table())
+        lines = [line.rstrip() for line in stream.getvalue().splitlines() if line.strip()]
+        return "\n".join([*lines, *map(_PARAGRAPH.fill, self._notes)])
+
+    def __rich__(self) -> Group:
+        return Group(self._table(), *(Text(note, "yellow") for note in self._notes))
+
+    def _table(self) -> Group:
+        table = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for heading, side in _COLUMNS.items():
+            table.add_column(heading, justify=side, overflow="fold")
+        for cells, trains in self._rows:
+            table.add_row(*map(Text, cells), style=None if trains else "dim")
+        return Group(*[table] * bool(self._rows), Text(self._totals, "bold"))
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Any, style: str = "") -> str:
+            pairs = zip(cells, _COLUMNS.values(), strict=True)
+            return f'<tr style="{style}">{"".join(_element(tag, *pair) for pair in pairs)}</tr>'
+
+        # Translucent colours suit light and dark themes alike.
+        body = "\n".join(
+            line("td", cells, "background:rgba(230,120,20,.16)" if trains else "opacity:.7")
+            for cells, trains in self._rows
+        )
+        paragraphs = [_element("p", note, "left") for note in self._notes]
+        # The class names stop MathJax from reading "$x$" as a formula.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            '<table style="border-collapse:collapse;font-variant-numeric:tabular-nums">'
+            f"<thead>{line('th', _COLUMNS)}</thead><tbody>\n{body}\n</tbody></table>\n"
+            f"{_element('p', self._totals, 'left')}{''.join(paragraphs)}</div>"
+        )
+
+
+def summary(
+    tree: PyTree,
+    *,
+    trainable: SpecLike = True,
+    frozen: SpecLike = False,
+    max_rows: int | None = 40,
+) -> Summary:
+    """A table of what trains in a tree, and why the rest does not.
+
+    Print it, or leave it as a notebook cell's value. The "share" column is each row's part of all
+    that trains, so a leaf that was selected by mistake stands out. Notes below the table flag
+    attention masks that would train, arrays that stand at two places, and containers that JAX
+    cannot see into.
+
+    Args:
+        tree: Any tree. It may be abstract.
+        trainable: What to train.
+        frozen: What to leave out of that.
+        max_rows: With more leaves than this, repeated layers share a row, and then whole
+            subtrees do. `None` shows every leaf.
+
+    Returns:
+        The table. Its `.trainable` and `.frozen` count parameter elements.
+
+    Example:
+        >>> tree = {"bias": jnp.zeros(4), "steps": 0, "table": jnp.zeros((100, 4))}
+        >>> tfz.summary(tree, frozen=tfz.path("table") & tfz.index[:-8])
+        name   shape     dtype    elements  trainable  share  why not all
+        ...
+        bias   (4,)      float32         4          4  11.1%
+        steps            int             1          -         an integer
+        table  (100, 4)  float32       400         32  88.9%  only [92:, :]; rest frozen
+        36 of 404 parameter elements train (8.9%), leaving 368 frozen.
+    """
+    entries = census(tree, trainable, frozen)
+    return Summary(fold(entries, max_rows), notes(entries))
+
+
+def _cells(row: Row, total: int) -> tuple[str, ...]:
+    leaf = row.entries[0].leaf
+    if row.rows:
+        dtypes = {str(entry.leaf.dtype) for entry in row.entries if leaves.is_array(entry.leaf)}
+        shape, dtype = "", "mixed" if len(dtypes) > 1 else "".join(dtypes)
+    else:
+        is_array = leaves.is_array(leaf)
+        shape = str(tuple(leaf.shape)) if is_array else ""
+        dtype = (
+            str(leaf.dtype)
+            if is_array
+            else "function"
+            if inspect.isroutine(leaf)
+            else type(leaf).__name__
+        )
+        if len(row.entries) > 1:
+            shape = f"{len(row.entries):,} x {shape}".rstrip()
+    return (
+        row.name,
+        shape,
+        dtype,
+        f"{row.size:,}" if row.size else "",
+        f"{row.trainable:,}" if row.trainable else "-",
+        percent(row.trainable, total) if row.trainable else "",
+        row.reason,
+    )
+
+
+def _element(tag: str, text: str, side: str) -> str:
+    style = f"text-align:{side};padding:.15em .6em"
+    return f'<{tag} style="{style}">{html.escape(text, quote=False)}</{tag}>'
