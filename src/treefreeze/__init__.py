@@ -1,6 +1,8 @@
 """Say once what in a JAX pytree is trainable, down to single array elements."""
 
 from treefreeze._errors import SelectionError
+from treefreeze._files.load import load
+from treefreeze._files.save import save
 from treefreeze._halves.check import assert_frozen
 from treefreeze._halves.hold import pin, stop_gradient
 from treefreeze._halves.packed import Packed
@@ -19,6 +21,7 @@ from treefreeze._specs.predicates import (
     is_parameter,
     leaf,
 )
+from treefreeze._trainer.trainer import Trainer
 from treefreeze._training.optimizer import filter_optimizer
 from treefreeze._transforms.derivatives import (
     filter_grad,
@@ -33,6 +36,7 @@ __all__ = [
     "Packed",
     "Selection",
     "SelectionError",
+    "Trainer",
     "apply_updates",
     "assert_frozen",
     "at",
@@ -53,11 +57,13 @@ __all__ = [
     "is_inexact_array_like",
     "is_parameter",
     "leaf",
+    "load",
     "mask",
     "partition",
     "path",
     "pin",
     "ravel",
+    "save",
     "select",
     "stop_gradient",
 ]

@@ -1,0 +1,1 @@
+"""The `Trainer`: training, joined with the files and reports at the library's edge."""

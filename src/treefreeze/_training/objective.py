@@ -1,0 +1,117 @@
+"""Calling the user's loss, and collecting all that it changes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from treefreeze._errors import listed, quoted
+from treefreeze._training.plan import Plan
+from treefreeze._transforms.arguments import Call
+from treefreeze._transforms.differentiate import value_and_aux
+from treefreeze._trees import containers
+from treefreeze._trees.leaves import as_strong_array, describe, is_numeric, shape_of
+from treefreeze._trees.outline import Outline
+
+
+class Outcome(NamedTuple):
+    """What one call of the loss gave.
+
+    Attributes:
+        value: The loss.
+        aux: Its auxiliary result, or `None`.
+        state: The numeric leaves of the next state.
+        changed: By position, the leaves that an NNX model replaced in itself.
+    """
+
+    value: Any
+    aux: PyTree
+    state: list[Any]
+    changed: dict[int, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A loss, and the convention by which it is called."""
+
+    loss: Callable[..., Any]
+    has_aux: bool
+    has_state: bool
+
+    @functools.cached_property
+    def of_batch(self) -> Callable[..., Any]:
+        """A stand-in with the signature of `Trainer.step`, from which its arguments get names."""
+        function: Any = functools.partial(self.loss, *[None] * (1 + self.has_state))
+        function.__name__ = "Trainer.step"
+        return function
+
+    def __call__(
+        self, plan: Plan, trained: Sequence[Any], kept: Sequence[Any], state: PyTree, call: Call
+    ) -> Outcome:
+        args, kwargs = call
+        model, before = plan.model(trained, kept), plan.leaves(trained, kept)
+        old_state = Outline(state)
+        old_state.names  # noqa: B018 - Equinox invalidates a State that is used, so walk it first
+        batch = jax.tree.leaves(containers.nnx_objects(call))
+        result = self.loss(model, *[state] * self.has_state, *args, **kwargs)
+        if list(map(id, batch)) != list(map(id, jax.tree.leaves(containers.nnx_objects(call)))):
+            raise ValueError(
+                "The loss changed an NNX object among the arguments of `step`, and that change "
+                "would be lost. Keep the object in the model, or pass it as `state`."
+            )
+        value, aux, new_state = self._unpack(result)
+        if shape_of(value) != ():
+            hint = " If it returns (value, aux), pass has_aux=True." * isinstance(value, tuple)
+            raise TypeError(f"The loss must be a scalar, not {describe(value)}.{hint}")
+        changed = _changes(plan, before, model) if plan.mutable else {}
+        return Outcome(value, aux, _next_state(old_state, new_state), changed)
+
+    def _unpack(self, result: Any) -> tuple[Any, PyTree, PyTree]:
+        if not self.has_state:
+            return (*value_and_aux(result), None) if self.has_aux else (result, None, None)
+        if not self.has_aux:
+            value, state = value_and_aux(result, "with `state`, (value, new_state)")
+            return value, None, state
+        expected = "with `state` and has_aux=True, (value, (new_state, aux))"
+        value, rest = value_and_aux(result, expected)
+        state, aux = value_and_aux(rest, expected)
+        return value, aux, state
+
+
+def _next_state(old: Outline, state: PyTree) -> list[Any]:
+    arrays = []
+    for name, was, now in zip(
+        old.names, old.leaves, old.counterparts(state, "new_state"), strict=True
+    ):
+        if shape_of(was) != shape_of(now) or not (is_numeric(was) or was == now):
+            raise ValueError(
+                f"In the state, {quoted(name)} was {describe(was)} and the loss returned "
+                f"{describe(now)}. From step to step only the values of its arrays may change."
+            )
+        if is_numeric(was):
+            arrays.append(as_strong_array(now))
+    return arrays
+
+
+def _changes(plan: Plan, before: list[Any], model: PyTree) -> dict[int, Any]:
+    after = Outline(model)
+    if after.names != plan.skeleton.names:
+        odd = sorted(set(after.names) ^ set(plan.skeleton.names))
+        raise ValueError(
+            f"The loss added or removed {listed(list(map(quoted, odd)))} in the model, whose "
+            "structure must stay the same. Take what a layer sows out with nnx.pop, and return it "
+            "as aux."
+        )
+    arrays = {*plan.trained, *plan.kept}
+    changed = {p: after.leaves[p] for p in sorted(plan.mutable) if after.leaves[p] is not before[p]}
+    for position, leaf in changed.items():
+        if position not in arrays or shape_of(leaf) != shape_of(before[position]):
+            raise ValueError(
+                f"The loss changed {quoted(after.names[position])} from "
+                f"{describe(before[position])} to {describe(leaf)}. To be carried from step to "
+                "step, it must be an array that keeps its shape."
+            )
+    return {position: as_strong_array(leaf) for position, leaf in changed.items()}

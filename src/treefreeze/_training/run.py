@@ -1,0 +1,195 @@
+"""Training under one selection: who owns which buffer, and the compiled steps."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import PyTree
+
+from treefreeze._specs.spec import Spec
+from treefreeze._training import statistics
+from treefreeze._training.cohorts import Progress
+from treefreeze._training.objective import Objective
+from treefreeze._training.placement import home_of, packed_in_place, placed
+from treefreeze._training.plan import Plan, put, take
+from treefreeze._training.step import Borrowed, Owned, Step
+from treefreeze._transforms.arguments import Call
+from treefreeze._transforms.programs import Programs, Template
+from treefreeze._trees.flatten import extract, flatten
+from treefreeze._trees.leaves import as_strong_array, is_numeric, is_too_wide, is_traced
+
+_TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
+_LOST = (
+    "A step failed while it ran, after the trainer's buffers had been donated to it. Call "
+    "`restore` with a checkpoint to go on. With donate=False a trainer survives such errors."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What stays the same when the selection changes."""
+
+    objective: Objective
+    optimizer: Any
+    donate: bool
+    trace: Spec | None
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+    def fresh_state(self, plan: Plan, model: PyTree) -> Any:
+        """The optimiser's initial state, sharded like the parameters."""
+        leaves = flatten(model)[0]
+        arrays = [as_strong_array(leaves[position]) for position in plan.trained]
+        return self.optimizer.init(plan.half(list(map(packed_in_place, plan.picks, arrays))))
+
+
+@dataclasses.dataclass
+class _Program:
+    """The step for one kind of batch. It has no compiled form until it has run once."""
+
+    template: Template
+    jitted: Any = None
+
+
+class Run:
+    """A model, its state and its optimiser's, as flat lists that each step replaces.
+
+    An array that came from the caller, or was handed to them, is *lent*. It is copied before the
+    next step, so that only buffers that nobody else can see are ever donated.
+    """
+
+    def __init__(
+        self, setup: Setup, plan: Plan, model: PyTree, state: PyTree, progress: Progress, steps: int
+    ) -> None:
+        self.setup, self.plan, self.steps = setup, plan, steps
+        leaves = flatten(model)[0]
+        state_leaves, rebuild_state = extract(state, is_numeric)
+        optimizer_leaves, treedef = flatten(progress.state)
+        groups = [leaves[position] for position in plan.trained], state_leaves, optimizer_leaves
+        self._owned = Owned(*(list(map(as_strong_array, group)) for group in groups))
+        self._lent = set(Owned._fields)
+        # What the caller gets back: their own objects, unless the model changes them.
+        self._kept = {
+            p: as_strong_array(leaves[p]) if p in plan.running else leaves[p] for p in plan.kept
+        }
+        self._wide = {p: np.array(leaves[p]) for p in plan.trained if is_too_wide(leaves[p])}
+        self._borrowed = Borrowed.of(list(self._kept.values()), plan, setup.objective)
+        self.definition = Step(
+            setup.objective,
+            setup.optimizer,
+            plan,
+            progress.cohorts,
+            rebuild_state,
+            treedef.unflatten,
+        )
+        self._programs: Programs[_Program] = Programs(setup.trace)
+        self._lost = False
+
+    def model(self, lend: bool = True) -> PyTree:
+        """The model. Without `lend`, its trained arrays last only until the next step."""
+        trained = list(self._group("trained", lend))
+        for i, (position, pick) in enumerate(zip(self.plan.trained, self.plan.picks, strict=True)):
+            if (wide := self._wide.get(position)) is not None and not self._lost:
+                # JAX trains a rounded copy of a float64 NumPy array; its frozen part stays exact.
+                trained[i] = put(pick, wide, np.asarray(take(pick, trained[i])).astype(wide.dtype))
+        return self.plan.model(trained, list(self._kept.values()))
+
+    def state(self, lend: bool = True) -> PyTree:
+        return self.definition.rebuild_state(self._group("state", lend))
+
+    def progress(self, lend: bool = True) -> Progress:
+        state = self.definition.rebuild_optimizer(self._group("optimizer", lend))
+        return Progress(state, self.definition.cohorts)
+
+    def check_alive(self) -> None:
+        if self._lost:
+            raise RuntimeError(_LOST)
+
+    def _group(self, name: str, lend: bool) -> list[Any]:
+        if lend:
+            self.check_alive()
+            self._lent.add(name)
+        return getattr(self._owned, name)
+
+    def step(self, call: Call) -> Any:
+        program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
+        if program.jitted is None:
+            return self._first_step(program, batch)
+        return self._step(program.jitted, batch)
+
+    def lower(self, call: Call) -> jax.stages.Lowered:
+        program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
+        jitted = program.jitted or self._jit(program.template, batch)
+        return jitted.lower(self._owned, self._borrowed, batch)
+
+    def _step(self, jitted: Any, batch: Any) -> Any:
+        if self._lent or self._lost:
+            self._reclaim()
+        try:
+            owned, changed, (computed, recipe) = jitted(self._owned, self._borrowed, batch)
+            if not self.setup.donate:
+                jax.block_until_ready(owned)  # a late error must not cost the last good state
+        except BaseException as error:
+            self._lost = any(array.is_deleted() for group in self._owned for array in group)
+            if self._lost and isinstance(error, Exception):
+                raise RuntimeError(f"{error}\n\n{_LOST}") from error
+            raise
+        if is_traced(computed[0]):
+            raise TypeError(_TRACED)
+        self._owned, self.steps = owned, self.steps + 1
+        if changed:
+            self._kept.update(changed)
+            pairs = zip(self.plan.kept, self._borrowed.kept, strict=True)
+            self._borrowed.kept[:] = [changed.get(position, array) for position, array in pairs]
+        return recipe.cook([], computed)
+
+    def _first_step(self, program: _Program, batch: Any) -> Any:
+        if any(map(is_traced, batch)):
+            raise TypeError(_TRACED)
+        jitted = self._jit(program.template, batch)
+        before = self._frozen_statistics()
+        with warnings.catch_warnings():
+            # An optimiser may widen its state on the first step; the old buffer is then just freed.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            result = self._step(jitted, batch)
+        program.jitted = jitted
+        if before:
+            statistics.warn_of_drift(before, self._frozen_statistics(), self.setup.warned)
+        return result
+
+    def _frozen_statistics(self) -> statistics.Statistics:
+        if not self._owned.state and not self.plan.running:
+            return {}
+        model, state = self.model(lend=False), self.state(lend=False)
+        return statistics.of_frozen_layers(model, state, self.plan.selection._picks)
+
+    def _reclaim(self) -> None:
+        self.check_alive()
+        if self.setup.donate:
+            for name in self._lent:
+                group = getattr(self._owned, name)
+                for i, array in enumerate(group):  # one by one, so that each original can be freed
+                    group[i] = jnp.copy(array)
+        self._lent.clear()
+
+    def _jit(self, template: Template, batch: Any) -> Any:
+        self.check_alive()
+        home = home_of(jax.tree.leaves((self._owned, self._borrowed, batch)))
+        self._owned, self._borrowed = jax.tree.map(
+            lambda array: placed(array, home), (self._owned, self._borrowed)
+        )
+        options: dict[str, Any] = {}
+        step, mesh = self.definition, jax.sharding.get_abstract_mesh()
+        if isinstance(home, NamedSharding):
+            # Left to itself, XLA may return a leaf in another sharding than it came in.
+            shardings = jax.tree.map(lambda array: array.sharding, self._owned)
+            options, mesh = {"out_shardings": (shardings, None, None)}, home.mesh.abstract_mesh
+
+        def train_step(owned: Owned, borrowed: Borrowed, batch: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh):
+                return step(template, owned, borrowed, batch)
+
+        return jax.jit(train_step, donate_argnums=[0] * self.setup.donate, **options)

@@ -1,0 +1,75 @@
+"""Finding the running statistics of layers whose parameters are all frozen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from treefreeze._elements.picks import Pick
+from treefreeze._errors import listed, quoted, warn
+from treefreeze._trees import containers
+from treefreeze._trees.leaves import is_inexact_array
+from treefreeze._trees.outline import Node, Outline, segments
+from treefreeze._trees.roles import Role, roles
+
+_EQUINOX = "model = equinox.tree_at(where, model, replace_fn=equinox.nn.inference_mode)"
+_NNX = "call the layer's .eval() before making the Trainer"
+_BY_NAME = "call it with use_running_average=True in linen, or is_training=False in Haiku"
+
+# By layer name: how to put the layer in inference mode, and its statistics.
+Statistics = dict[str, tuple[str, list[Any]]]
+
+
+def of_frozen_layers(model: PyTree, state: PyTree, picks: Sequence[Pick]) -> Statistics:
+    outline = Outline(model)
+    found = roles(outline)
+
+    def is_frozen(layer: Node) -> bool:
+        parameters = [picks[p] for p in layer.positions if found[p] is Role.PARAMETER]
+        return bool(parameters) and all(pick is False for pick in parameters)
+
+    result: Statistics = {}
+
+    def note(layer: Node, remedy: str, statistics: PyTree) -> None:
+        if arrays := list(filter(is_inexact_array, jax.tree.leaves(statistics))):
+            result.setdefault(layer.name, (remedy, []))[1].extend(map(jnp.copy, arrays))
+
+    by_ending: dict[tuple[str, ...], list[Node]] = {}
+    for layer in outline.root.walk():
+        parts = layer.children or []
+        if parts and is_frozen(layer):
+            note(layer, _EQUINOX, [containers.equinox_state_of(x.value, state) for x in parts])
+            note(layer, _NNX, [x.value for x in parts if containers.is_nnx_statistic(x.value)])
+        if any(x.children is None and found[x.start] is Role.PARAMETER for x in parts):
+            address = containers.layer_address(segments(layer.name))
+            for start in range(len(address)):
+                by_ending.setdefault(address[start:], []).append(layer)
+    # linen and Haiku file a layer's statistics under its name, which the model may prefix.
+    for holder in Outline(state).root.walk():
+        layers = by_ending.get(containers.layer_address(segments(holder.name)), [])
+        layer = min(layers, key=lambda layer: len(layer.name), default=None)
+        if layer and is_frozen(layer):
+            note(layer, _BY_NAME, [x.value for x in holder.children or [] if x.children is None])
+    return result
+
+
+def warn_of_drift(before: Statistics, after: Statistics, warned: set[str]) -> None:
+    """Warn once of the layers whose statistics differ. `warned` remembers their names."""
+
+    def same(old: Any, new: Any) -> bool:
+        return bool(jnp.array_equal(old, new, equal_nan=True))
+
+    drifting = [
+        name
+        for name, (_, old) in before.items()
+        if name not in warned and not all(map(same, old, after[name][1]))
+    ]
+    if drifting:
+        warned.update(drifting)
+        warn(
+            f"The parameters of {listed(list(map(quoted, drifting)))} are frozen, but the running "
+            "statistics are still being updated, so what the layer computes will drift. Put it in "
+            f"inference mode: {before[drifting[0]][0]}."
+        )

@@ -1,0 +1,129 @@
+"""The loop around `step`: batches, interrupts and the progress display."""
+
+import collections
+import itertools
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import treefreeze as tfz
+
+
+def halving(loss=lambda w, *batch: w**2):
+    return tfz.Trainer(loss, 8.0, optax.sgd(0.25))
+
+
+def test_fit_returns_the_loss_before_each_step():
+    assert halving().fit(steps=3, progress=False).tolist() == [64, 16, 4]
+    assert halving().fit([], progress=False).shape == (0,)
+
+
+def test_with_aux_only_the_losses_are_returned():
+    trainer = tfz.Trainer(lambda w: (w**2, "aux"), 8.0, optax.sgd(0.25), has_aux=True)
+    assert trainer.fit(steps=2, progress=False).tolist() == [64, 16]
+
+
+def test_steps_takes_no_batch_too_many():
+    batches = iter(np.arange(5.0))
+    assert len(halving().fit(batches, steps=2, progress=False)) == 2
+    assert next(batches) == 2
+    assert len(halving().fit(batches, steps=9, progress=False)) == 2
+
+
+def test_tuples_are_spread_and_other_batches_are_not():
+    pair = collections.namedtuple("Pair", "x y")(np.float32(2), np.float32(3))
+    for loss, batch in [
+        (lambda w, x, y: w * x + y, tuple(pair)),
+        (lambda w, x, y: w * x + y, pair),
+        (lambda w, b: w * b.x + b.y, pair),
+        (lambda w, b: w * b["x"] + b["y"], pair._asdict()),
+        (lambda w, b: w * b[0] + b[1], list(pair)),
+    ]:
+        assert halving(loss).fit([batch], progress=False).tolist() == [19]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "`steps`"),
+        ((100,), r"fit\(steps=n\)"),
+        (({"x": 1},), "repeat"),
+        ((None, -1), "negative"),
+    ],
+)
+def test_wrong_arguments_get_the_right_ones(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        halving().fit(*arguments)
+
+
+def test_ctrl_c_during_a_step_lets_that_step_finish():
+    def interrupted(w, now):
+        if now:
+            signal.raise_signal(signal.SIGINT)
+        return w**2
+
+    trainer, handler = halving(interrupted), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit([False, True, False], progress=False)
+    assert (trainer.steps, trainer.model) == (2, 2)
+    assert trainer.step(False) == 4
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_an_interrupt_while_loading_data_leaves_the_trainer_usable():
+    def batches():
+        yield jnp.ones(())
+        raise KeyboardInterrupt
+
+    trainer = halving()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(batches())
+    assert trainer.step(jnp.ones(())) == 16
+
+
+def test_a_generator_may_reselect():
+    trainer = tfz.Trainer(lambda m: m[0] + m[1], [0.0, 0.0], optax.sgd(1.0), trainable="0")
+
+    def batches():
+        yield ()
+        trainer.reselect()
+        yield ()
+
+    trainer.fit(batches(), progress=False)
+    assert trainer.model == [-2, -1]
+
+
+def test_a_log_file_gets_a_plain_line(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    halving().fit(itertools.repeat(()), steps=4)
+    out, err = capsys.readouterr()
+    assert not out
+    assert err.splitlines()[-1].startswith("step 4/4  loss 1  ")
+    assert "\r" not in err
+    assert "\x1b" not in err
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    halving().fit(steps=4)
+    err = capsys.readouterr().err
+    assert all(part in err for part in ("━", "4/4", "loss 1"))
+
+
+def test_a_notebook_gets_one_line_that_rewrites_itself(capsys, monkeypatch):
+    shell = type("ZMQInteractiveShell", (), {})()
+    monkeypatch.setattr("builtins.get_ipython", lambda: shell, raising=False)
+    halving().fit(steps=4)
+    out, err = capsys.readouterr()
+    assert not err
+    assert out.count("\n") == 1
+    assert "step 4/4  loss 1" in out.split("\r")[-1]
+
+
+def test_without_progress_nothing_is_printed(capsys):
+    halving().fit(steps=2, progress=False)
+    assert capsys.readouterr() == ("", "")
