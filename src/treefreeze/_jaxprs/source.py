@@ -13,7 +13,8 @@ from jax.extend.core import JaxprEqn
 
 _JAX = Path(jax.__file__).parent
 _NEVER_THE_USER = (_JAX, Path(__file__).parents[1])
-_JAX_FUNCTIONS = tuple(_JAX / "_src" / package for package in ("numpy", "nn", "scipy"))
+_JAX_FUNCTIONS = tuple(_JAX / "_src" / package for package in ("numpy", "nn", "ops", "scipy"))
+_JAX_PLUMBING = ("array_methods.py", "indexing.py", "scatter.py", "ufunc_api.py", "ufuncs.py")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,4 +64,4 @@ def _remoteness(file: str) -> int:
 
 @functools.cache
 def _is_jax_function(file: str) -> bool:
-    return any(map(Path(file).is_relative_to, _JAX_FUNCTIONS))
+    return any(map(Path(file).is_relative_to, _JAX_FUNCTIONS)) and not file.endswith(_JAX_PLUMBING)

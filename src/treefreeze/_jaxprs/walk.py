@@ -49,6 +49,15 @@ def evaluate(
     return [read(env, atom) for atom in jaxpr.outvars]
 
 
+def trace(thunk: Callable[[], list[Any]]) -> tuple[ClosedJaxpr, list[Any]]:
+    """The program of a function of no arguments, and its inputs: the arrays that it closes over."""
+    closed = jax.make_jaxpr(thunk)()
+    jaxpr = closed.jaxpr
+    debug_info = jaxpr.debug_info.with_unknown_names()
+    lifted = Jaxpr([], jaxpr.constvars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    return close(lifted), list(closed.consts)
+
+
 def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     """Older JAX has two types, and `checkpoint` holds the open one. Newer JAX has one."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
@@ -132,6 +141,11 @@ def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
 
 def shape_of(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
+
+
+def is_array(atom: Atom) -> bool:
+    """Whether this is a plain array, rather than a mutable reference or a token."""
+    return isinstance(atom.aval, jax.core.ShapedArray)
 
 
 def is_inexact(atom: Atom) -> bool:

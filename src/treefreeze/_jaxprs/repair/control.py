@@ -1,0 +1,148 @@
+"""Rules for `scan`, `cond` and `checkpoint`.
+
+Each replaces its body by `guarded`, which works out the body's own masks as it runs. So only the
+masks at the body's edge are stored between the passes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from treefreeze._jaxprs.repair.engine import Plan, guarded, pull, rule
+from treefreeze._jaxprs.repair.masks import ALL, Mask, dense, is_partial, union
+from treefreeze._jaxprs.repair.probe import Probe, moving_variables
+from treefreeze._jaxprs.walk import Atom, is_inexact, scan_layout, split, sub_jaxprs
+
+
+def _dense_all(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
+    """Masks of one fixed type, as a loop's carry and the branches of a `cond` need."""
+    return [
+        dense(m, atom) if is_inexact(atom) else None for m, atom in zip(masks, atoms, strict=True)
+    ]
+
+
+@rule("remat2")
+def _checkpoint(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    (body,), moving = sub_jaxprs(eqn), probe.moving(eqn.invars)
+    prevent_cse = eqn.params["prevent_cse"]
+    run = jax.checkpoint(
+        lambda seeds, args: guarded(body, args, moving, seeds),
+        policy=eqn.params["policy"],
+        prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
+    )
+    found = pull(Probe(body, probe.values(eqn.invars), moving), masks)
+    return Plan(found, guard=False, run=functools.partial(run, masks))
+
+
+@rule("cond")
+def _cond(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    index, *operands = probe.values(eqn.invars)
+    moving = probe.moving(eqn.invars[1:])
+    takes_all = [True] * len(operands)
+
+    def pull_branch(branch: ClosedJaxpr, args: list[Any]) -> list[Mask]:
+        found = pull(Probe(branch, args, moving), masks)
+        takes_all[:] = [so_far and m is ALL for so_far, m in zip(takes_all, found, strict=True)]
+        return _dense_all(found, eqn.invars[1:])
+
+    def run_branch(branch: ClosedJaxpr, args: list[Any]) -> list[Any]:
+        return guarded(branch, args, moving, masks)
+
+    found = _switch(eqn, pull_branch, index, operands)
+    found = [ALL if whole else mask for whole, mask in zip(takes_all, found, strict=True)]
+    return Plan([None, *found], guard=False, run=lambda xs: _switch(eqn, run_branch, xs[0], xs[1:]))
+
+
+def _switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Any, args: list[Any]) -> Any:
+    branches = [functools.partial(visit, branch) for branch in sub_jaxprs(eqn)]
+    platforms = eqn.params.get("branches_platforms")
+    if platforms is None:
+        return jax.lax.switch(index, branches, args)
+    pairs = zip(platforms, branches, strict=True)
+    by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
+    return jax.lax.platform_dependent(args, **by_name)
+
+
+class _Loop:
+    """A `scan`, whose operands are constants, a carry and sequences, in that order."""
+
+    def __init__(self, eqn: JaxprEqn, probe: Probe) -> None:
+        (self.body,) = sub_jaxprs(eqn)
+        self.params = eqn.params
+        self.layout = scan_layout(eqn)
+        self.consts, self.carry, _ = split(self.body.jaxpr.invars, *self.layout)
+        self.moving = probe.moving(eqn.invars)
+        # A carry that starts out constant may pick up a derivative in any later step.
+        for _ in self.carry:
+            moved = moving_variables(self.body.jaxpr, self.moving)
+            before = list(self.moving)
+            for i, atom in enumerate(self.body.jaxpr.outvars[: len(self.carry)], len(self.consts)):
+                self.moving[i] |= isinstance(atom, Var) and atom in moved
+            if self.moving == before:
+                break
+
+    def scan(self, step: Callable[..., Any], carry: Any, xs: Any, *, backward: bool = False) -> Any:
+        length, reverse, unroll = (self.params[key] for key in ("length", "reverse", "unroll"))
+        return jax.lax.scan(step, carry, xs, length, reverse != backward, unroll)
+
+    def pull(self, args: list[Any], seeds: list[Mask]) -> list[list[Mask]]:
+        return split(pull(Probe(self.body, args, self.moving), seeds), *self.layout)
+
+    def steady_masks(self, seeds: list[Mask]) -> list[Mask] | None:
+        """The operands' masks, if they are the same at each step and known while tracing."""
+        if any(map(is_partial, seeds)):
+            return None
+        consts, carry, xs = jax.eval_shape(self.pull, self.body.in_avals, seeds)
+        steady = all(new is old for new, old in zip(carry, seeds, strict=False))
+        return [*consts, *carry, *xs] if steady and not any(map(is_partial, consts + xs)) else None
+
+    def unsteady_masks(self, args: list[Any], seeds: list[Mask]) -> tuple[list[Mask], list[Mask]]:
+        """The operands' masks, and those of the carry after each step."""
+        consts, start, xs = split(args, *self.layout)
+        final, ys = split(seeds, len(start))
+
+        def forward(carry: list[Any], x: list[Any]) -> Any:
+            probe = Probe(self.body, [*consts, *carry, *x], self.moving)
+            return probe.values(probe.jaxpr.outvars[: len(carry)]), carry
+
+        def backward(masks: Any, inputs: Any) -> Any:
+            (so_far, after), (carry, x, y) = masks, inputs
+            used, before, x_masks = self.pull([*consts, *carry, *x], [*after, *y])
+            so_far = _dense_all(list(map(union, so_far, used)), self.consts)
+            return (so_far, _dense_all(before, self.carry)), (x_masks, after)
+
+        _, carries = self.scan(forward, start, xs)
+        last = _dense_all([None] * len(consts), self.consts), _dense_all(final, self.carry)
+        (used, first), (x_masks, after) = self.scan(
+            backward, last, (carries, xs, ys), backward=True
+        )
+        return [*used, *first, *x_masks], after
+
+    def run(self, seeds: list[Mask], args: list[Any]) -> list[Any]:
+        consts, start, xs = split(args, *self.layout)
+
+        def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+            x, seeds = inputs
+            outputs = guarded(self.body, [*consts, *carry, *x], self.moving, seeds)
+            return outputs[: len(carry)], outputs[len(carry) :]
+
+        # A guarded weight differs from step to step, and JAX would store a copy for each.
+        thrifty = jax.checkpoint(
+            step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+        )
+        carry, ys = self.scan(step if self.body.effects else thrifty, start, (xs, seeds))
+        return [*carry, *ys]
+
+
+@rule("scan")
+def _scan(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    probe.require(eqn.invars)
+    loop = _Loop(eqn, probe)
+    found = loop.steady_masks(masks)
+    if found is None:
+        found, after = loop.unsteady_masks(probe.values(eqn.invars), masks)
+        masks = [*after, *masks[len(after) :]]
+    return Plan(found, guard=False, run=functools.partial(loop.run, masks))

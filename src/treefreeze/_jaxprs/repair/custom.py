@@ -1,0 +1,109 @@
+"""Rules for functions with a derivative of their own. That derivative decides what matters.
+
+The body of a straight-through `clip` discards the very inputs that its derivative lets through.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from treefreeze._jaxprs.derivatives import (
+    chosen,
+    inexact_results,
+    spread,
+    trace_jvp,
+    trace_vjp,
+    vjp,
+    with_jvp,
+)
+from treefreeze._jaxprs.repair.engine import Plan, pull, replay, rule
+from treefreeze._jaxprs.repair.masks import ALL, Mask, zeros
+from treefreeze._jaxprs.repair.probe import NoRule, Probe
+from treefreeze._jaxprs.repair.rules import with_surviving_nans
+from treefreeze._jaxprs.repair.support import run_backward, supports
+from treefreeze._jaxprs.walk import bind, is_inexact
+
+
+@rule("custom_jvp_call")
+def _custom_jvp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    derivative = functools.cache(functools.partial(trace_jvp, eqn))
+
+    def open_rule(args: list[Any], moving: tuple[bool, ...], closed: ClosedJaxpr) -> Probe:
+        return Probe(closed, [*args, *[None] * sum(moving)], [*moving, *[False] * sum(moving)])
+
+    def push(args: list[Any], tangents: list[Any], masks: list[Mask]) -> tuple[Any, Any]:
+        moving = tuple(tangent is not None for tangent in tangents)
+        closed, moved = derivative(moving)
+        inputs = [*args, *chosen(tangents, moving)]
+        outputs = replay(open_rule(args, moving, closed), inputs, [*masks, *chosen(masks, moved)])
+        return outputs[: len(masks)], spread(outputs[len(masks) :], moved)
+
+    args = probe.values(eqn.invars)
+    moving, (closed, moved) = _trace(derivative, eqn, probe)
+    inner = open_rule(args, moving, closed)
+    inner.require_linear()
+    found = pull(inner, [*[None] * len(masks), *chosen(masks, moved)], tangents_only=True)
+    return _plan(
+        eqn,
+        probe,
+        masks,
+        spread(found[len(args) :], moving),
+        lambda args: with_jvp(functools.partial(bind, eqn), push, args, masks),
+    )
+
+
+@rule("custom_vjp_call")
+def _custom_vjp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    args, seeds = probe.values(eqn.invars), chosen(masks, inexact_results(eqn))
+    moving, closed = _trace(functools.partial(trace_vjp, eqn), eqn, probe)
+    found = spread(supports(closed, args, seeds), moving)
+    return _plan(eqn, probe, masks, found, lambda args: _with_masked_vjp(eqn)(args, seeds))
+
+
+def _with_masked_vjp(eqn: JaxprEqn) -> Callable[..., list[Any]]:
+    @jax.custom_vjp
+    def call(args: list[Any], seeds: list[Mask]) -> list[Any]:
+        return bind(eqn, args)
+
+    def forward(args: list[Any], seeds: list[Any]) -> Any:
+        moving = [arg.perturbed and is_inexact(x) for arg, x in zip(args, eqn.invars, strict=True)]
+        results, pullback = vjp(eqn, [arg.value for arg in args], moving)
+        seeds = jax.custom_derivatives.custom_vjp_primal_tree_values(seeds)
+        # Residuals hold arrays and structure only, so `ALL` and `None` stand for the flags.
+        return results, (pullback, seeds, [ALL if flag else None for flag in moving])
+
+    def backward(residuals: Any, cotangents: list[Any]) -> Any:
+        pullback, seeds, moving = residuals
+        pairs = chosen(list(zip(cotangents, eqn.outvars, strict=True)), inexact_results(eqn))
+        filled = [zeros(var) if isinstance(ct, SymbolicZero) else ct for ct, var in pairs]
+        closed = jax.make_jaxpr(lambda pullback, cts: pullback(cts))(pullback, filled)
+        results = run_backward(closed, jax.tree.leaves(pullback), filled, seeds)
+        return spread(results, [flag is ALL for flag in moving]), None
+
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call
+
+
+def _trace(trace: Callable[..., Any], eqn: JaxprEqn, probe: Probe) -> tuple[tuple[bool, ...], Any]:
+    moving = probe.moving(eqn.invars)
+    if not any(moving):  # Only an outer derivative, which cannot be seen from here, may need it.
+        moving = [is_inexact(atom) for atom in eqn.invars]
+    try:
+        return tuple(moving), trace(tuple(moving))
+    except Exception as error:
+        # A rule may refuse an operand that `moving` overestimates. If JAX does differentiate
+        # that operand, the ordinary derivative raises the same error.
+        raise NoRule from error
+
+
+def _plan(
+    eqn: JaxprEqn, probe: Probe, masks: list[Mask], found: Sequence[Mask], run: Callable[..., Any]
+) -> Plan:
+    # An operand that the rule ignores gets no cotangent in the first place. It must stay
+    # unguarded, because it may scale the derivative, and so count at second order.
+    found = [ALL if mask is None else mask for mask in found]
+    return Plan(with_surviving_nans(eqn, probe, masks, found, elementwise=True), run=run)

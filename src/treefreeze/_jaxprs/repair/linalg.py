@@ -1,0 +1,132 @@
+"""Rules for contractions and linear algebra, whose derivatives mix the elements of an operand."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.repair.engine import Plan, pull, rule
+from treefreeze._jaxprs.repair.masks import (
+    ALL,
+    Mask,
+    by_batch,
+    dense,
+    intersection,
+    is_partial,
+    union,
+)
+from treefreeze._jaxprs.repair.probe import NoRule, Probe
+from treefreeze._jaxprs.walk import close, shape_of, split
+
+
+@rule("dot_general")
+def _dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    (mask,) = masks
+    if mask is ALL:
+        return Plan([ALL, ALL])
+    lanes, start = [], len(eqn.params["dimension_numbers"][1][0])
+    # The result's axes are the batch axes, then the left operand's free axes, then the right's.
+    for atom, summed, batch in zip(eqn.invars, *eqn.params["dimension_numbers"], strict=True):
+        free = [axis for axis in range(len(shape_of(atom))) if axis not in (*summed, *batch)]
+        kept = [*range(len(batch)), *range(start, start + len(free))]
+        used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in kept])
+        lanes.append(jnp.expand_dims(_arrange(used, [*batch, *free]), summed))
+        start += len(free)
+    return Plan(lanes, fill=0.0)
+
+
+def _arrange(array: Any, places: Sequence[int]) -> Any:
+    """Sort the axes of an array by the places where they belong."""
+    return jnp.transpose(array, np.argsort(places).tolist())
+
+
+@rule("conv_general_dilated")
+def _convolution(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    params = eqn.params
+    if masks[0] is ALL and _covers_its_input(eqn):
+        return Plan([ALL, ALL])
+    if params["batch_group_count"] > 1:
+        raise NoRule
+    image_axes, kernel_axes, result_axes = params["dimension_numbers"]
+    batch, channels, *image = (shape_of(eqn.invars[0])[axis] for axis in image_axes)
+    filters, _, *window = (shape_of(eqn.invars[1])[axis] for axis in kernel_axes)
+    groups = params["feature_group_count"]
+    mask = jnp.transpose(dense(masks[0], eqn.outvars[0]), result_axes)
+
+    # The channels of a group share their fate, so one channel is enough to find the pixels in use.
+    def convolve(pixels: Any) -> Any:
+        geometry = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+        kernel = jnp.ones((1, 1, *window), pixels.dtype)
+        return jax.lax.conv_general_dilated(pixels, kernel, *(params[key] for key in geometry))
+
+    grouped = mask.reshape(batch * groups, filters // groups, *mask.shape[2:]).any(1, keepdims=True)
+    transpose = jax.linear_transpose(convolve, jnp.zeros((batch * groups, 1, *image), jnp.float32))
+    pixels = transpose(grouped.astype(jnp.float32))[0].reshape(batch, groups, *image) > 0.5
+    pixels = jnp.repeat(pixels, channels // groups, axis=1)
+    used = by_batch([jnp.moveaxis(mask, 1, 0)], 1, mask.ndim)
+    return Plan([_arrange(pixels, image_axes), _arrange(used, kernel_axes)], fill=0.0)
+
+
+def _covers_its_input(eqn: JaxprEqn) -> bool:
+    """Whether a convolution certainly reads every pixel. Strides and crops can skip some."""
+    params = eqn.params
+    steps = math.prod([*params["window_strides"], *params["rhs_dilation"]])
+    return steps == 1 and all(pad >= 0 for pair in params["padding"] for pad in pair)
+
+
+@rule(*operations.FACTORISATIONS)
+def _factorisation(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    rank = len(shape_of(eqn.invars[0]))
+    return Plan([by_batch(masks, rank - 2, rank)] * len(eqn.invars))
+
+
+@rule("fft")
+def _fourier(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    rank = len(shape_of(eqn.invars[0]))
+    return Plan([by_batch(masks, rank - len(eqn.params["fft_lengths"]), rank)])
+
+
+@rule("triangular_solve")
+def _triangular_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    (mask,), params, shape = masks, eqn.params, shape_of(eqn.invars[0])
+    triangle = jnp.tri(shape[-1], k=-params["unit_diagonal"], dtype=bool)
+    triangle = jnp.broadcast_to(triangle if params["lower"] else triangle.T, shape)
+    matrix = intersection(by_batch(masks, len(shape) - 2, len(shape)), triangle)
+    if is_partial(mask):
+        mask = jnp.any(mask, -2 if params["left_side"] else -1, keepdims=True)
+    return Plan([matrix, mask], fill=0.0)
+
+
+@rule("tridiagonal_solve")
+def _tridiagonal_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    (mask,), rank = masks, len(shape_of(eqn.invars[0]))
+    columns = jnp.any(mask, -2, keepdims=True) if is_partial(mask) else mask
+    return Plan([by_batch(masks, rank - 1, rank)] * 3 + [columns], fill=1.0)
+
+
+@rule("custom_linear_solve")
+def _linear_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    """Follow the derivative, `solve(db - dA @ x)`, through the `solve` and `matvec` given."""
+    jaxprs = eqn.params["jaxprs"]
+    if all(mask is ALL for mask in masks) or jaxprs.vecmat is None:
+        raise NoRule
+    parts = split(eqn.invars, *eqn.params["const_lengths"])
+    matrix, transposed, factors, transposed_factors, targets = parts
+
+    def through(jaxpr: Any, consts: list[Any], seeds: list[Mask]) -> list[list[Mask]]:
+        args = [*probe.values(consts), *[None] * len(targets)]
+        inner = Probe(close(jaxpr), args, [False] * len(args))
+        inner.require_linear()
+        return split(pull(inner, seeds), len(consts))
+
+    _, rows = through(jaxprs.solve, factors, masks)
+    matrix_masks, columns = through(jaxprs.matvec, matrix, rows)
+    # The transposed matrix is differentiated at second order, and the factors never are.
+    transposed_masks, _ = through(jaxprs.vecmat, transposed, rows)
+    unused = [None] * (len(factors) + len(transposed_factors))
+    return Plan([*matrix_masks, *transposed_masks, *unused, *map(union, rows, columns)], fill=0.0)

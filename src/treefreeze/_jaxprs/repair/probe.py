@@ -1,0 +1,112 @@
+"""The values inside a program, computed only when a rule asks for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from treefreeze._jaxprs.effects import has_side_effects, silence
+from treefreeze._jaxprs.operations import BARRIERS
+from treefreeze._jaxprs.walk import Atom, bind, inline_calls, is_array, is_inexact, read
+
+
+class NoRule(Exception):
+    """An equation cannot be analysed, and so keeps its ordinary derivative."""
+
+
+class Probe:
+    """A program with its nested `jit`s inlined, and the values of its variables at one input.
+
+    Args:
+        closed: The program.
+        args: Its inputs. `None` stands for a value that is not available, such as a tangent.
+        moving: For each input, whether a derivative is being taken with respect to it.
+        detach: Whether the values are constants to JAX's differentiation.
+    """
+
+    def __init__(
+        self, closed: ClosedJaxpr, args: Sequence[Any], moving: Sequence[bool], detach: bool = True
+    ) -> None:
+        self.closed = inline_calls(closed)
+        self.jaxpr = jaxpr = self.closed.jaxpr
+        self._detach = detach
+        self._eqns = [silence(eqn) for eqn in jaxpr.eqns]
+        self._makers = {var: i for i, eqn in enumerate(self._eqns) for var in eqn.outvars}
+        inputs = zip([*jaxpr.constvars, *jaxpr.invars], [*self.closed.consts, *args], strict=True)
+        self._values = {var: value for var, value in inputs if value is not None}
+        self._moving = moving_variables(jaxpr, moving)
+
+        missing = [var for var in jaxpr.invars if var not in self._values]
+        self.tangents = _dependents(jaxpr, missing)
+        unrepeatable = [var for eqn in self._eqns if has_side_effects(eqn) for var in eqn.outvars]
+        self._unknown = self.tangents | _dependents(jaxpr, unrepeatable)
+
+    def knows(self, atom: Atom) -> bool:
+        return isinstance(atom, Literal) or (is_array(atom) and atom not in self._unknown)
+
+    def require(self, atoms: Iterable[Atom]) -> None:
+        if not all(map(self.knows, atoms)):
+            raise NoRule
+
+    def require_linear(self) -> None:
+        """Refuse a program that compares or rounds its tangents: a guard would change them."""
+        for eqn in self.jaxpr.eqns:
+            reads_values = eqn.primitive.name in BARRIERS or not any(map(is_inexact, eqn.outvars))
+            if reads_values and _reads(eqn.invars, self.tangents):
+                raise NoRule
+
+    def is_tangent(self, atom: Atom) -> bool:
+        """Whether `atom` depends on an input that is not available."""
+        return isinstance(atom, Var) and atom in self.tangents
+
+    def moving(self, atoms: Iterable[Atom]) -> list[bool]:
+        return [isinstance(atom, Var) and atom in self._moving for atom in atoms]
+
+    def has_computed(self, var: Var) -> bool:
+        return var in self._values
+
+    def values(self, atoms: Iterable[Atom]) -> list[Any]:
+        return [self[atom] for atom in atoms]
+
+    def __getitem__(self, atom: Atom) -> Any:
+        self.require([atom])
+        needed, pending = set(), [atom]
+        while pending:
+            var = pending.pop()
+            if isinstance(var, Var) and var not in self._values and self._makers[var] not in needed:
+                needed.add(self._makers[var])
+                pending += self._eqns[self._makers[var]].invars
+        for eqn in (self._eqns[i] for i in sorted(needed)):
+            results = bind(eqn, [self._read(operand) for operand in eqn.invars])
+            self._values.update(zip(eqn.outvars, results, strict=True))
+        aval: Any = atom.aval
+        return jnp.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else self._read(atom)
+
+    def _read(self, atom: Atom) -> Any:
+        value = read(self._values, atom)
+        is_input = isinstance(atom, Var) and atom not in self._makers
+        detach = self._detach and is_input and is_inexact(atom)
+        return jax.lax.stop_gradient(value) if detach else value
+
+
+def moving_variables(jaxpr: Jaxpr, moving: Sequence[bool]) -> set[Var]:
+    """The variables that may have a derivative with respect to the flagged inputs."""
+    found = {var for var, flag in zip(jaxpr.invars, moving, strict=True) if flag}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name not in BARRIERS and _reads(eqn.invars, found):
+            found.update(filter(is_inexact, eqn.outvars))
+    return found
+
+
+def _dependents(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
+    found = set(sources)
+    for eqn in jaxpr.eqns if found else ():
+        if _reads(eqn.invars, found):
+            found.update(eqn.outvars)
+    return found
+
+
+def _reads(atoms: Sequence[Atom], variables: set[Var]) -> bool:
+    return any(isinstance(atom, Var) and atom in variables for atom in atoms)

@@ -1,0 +1,49 @@
+"""Repair the derivatives of a whole program."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from treefreeze._jaxprs.derivatives import borrow_slope, jvp, with_jvp
+from treefreeze._jaxprs.effects import has_side_effects
+from treefreeze._jaxprs.repair.engine import guarded
+from treefreeze._jaxprs.repair.masks import ALL
+from treefreeze._jaxprs.repair.probe import Probe
+from treefreeze._jaxprs.walk import evaluate, is_array, is_inexact
+
+
+def run_repaired(closed: ClosedJaxpr, args: list[Any], outputs: int) -> list[Any]:
+    """Run a program, so that its first `outputs` results have repaired derivatives.
+
+    The other results are auxiliary. They keep nothing alive, and have JAX's ordinary derivatives.
+    """
+    if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(map(is_array, closed.jaxpr.invars)):
+        # A custom derivative cannot hold every kind of effect, so these are guarded at once.
+        return _guarded(closed, outputs, [isinstance(arg, jax.core.Tracer) for arg in args], args)
+
+    def differentiate(args: list[Any], tangents: list[Any], _: None) -> Any:
+        moving = [tangent is not None for tangent in tangents]
+        return jvp(functools.partial(_guarded, closed, outputs, moving), args, tangents)
+
+    # A call that is never differentiated runs the program as it is.
+    return with_jvp(functools.partial(evaluate, closed), differentiate, args)
+
+
+def _guarded(
+    closed: ClosedJaxpr, outputs: int, moving: Sequence[bool], args: list[Any]
+) -> list[Any]:
+    if not any(map(is_inexact, closed.jaxpr.outvars[outputs:])):
+        return guarded(closed, args, moving, [ALL] * len(closed.jaxpr.outvars))
+    plain = Probe(closed, args, moving, detach=False)
+    atoms = plain.jaxpr.outvars
+    aside = [
+        i >= outputs and is_inexact(atom) and plain.knows(atom) for i, atom in enumerate(atoms)
+    ]
+    results = guarded(closed, args, moving, [None if flag else ALL for flag in aside])
+    return [
+        borrow_slope(result, plain[atom]) if flag else result
+        for result, atom, flag in zip(results, atoms, aside, strict=True)
+    ]

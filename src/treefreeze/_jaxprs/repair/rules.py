@@ -1,0 +1,142 @@
+"""Rules for elementwise operations, reductions and indexing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, primitives
+
+from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.derivatives import spread, vjp
+from treefreeze._jaxprs.repair.engine import Plan, rule
+from treefreeze._jaxprs.repair.masks import (
+    ALL,
+    Mask,
+    by_batch,
+    fit,
+    indicator,
+    intersection,
+    is_partial,
+    union,
+    zeros,
+)
+from treefreeze._jaxprs.repair.probe import Probe
+from treefreeze._jaxprs.walk import is_inexact, shape_of
+
+
+@rule(*operations.BARRIERS)
+def _barrier(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    return Plan([None])
+
+
+@rule(*operations.IDENTITIES)
+def _identity(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    return Plan(masks, guard=False)
+
+
+@rule(*operations.LINEAR, *operations.NONLINEAR)
+def _elementwise(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    # The masks keep the result's shape, so an operand is broadcast before it is guarded. Otherwise
+    # one discarded NaN would be summed into the derivative of a scalar.
+    return Plan(masks * len(eqn.invars), guard=eqn.primitive.name in operations.NONLINEAR)
+
+
+@rule(*operations.EXTREMA)
+def _extremum(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    result = probe[eqn.outvars[0]]
+    return Plan([intersection(masks[0], _wins(x, result)) for x in probe.values(eqn.invars)])
+
+
+@rule("reduce_max", "reduce_min")
+def _reduce_extremum(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    result = jnp.expand_dims(probe[eqn.outvars[0]], eqn.params["axes"])
+    return Plan([intersection(_unreduce(eqn, masks[0]), _wins(probe[eqn.invars[0]], result))])
+
+
+def _wins(operand: Any, result: Any) -> Any:
+    """Both sides of a tie reach the result, and so does a NaN, which equals nothing."""
+    return (operand == result) | jnp.isnan(result)
+
+
+def _unreduce(eqn: JaxprEqn, mask: Mask) -> Mask:
+    if not is_partial(mask):
+        return mask
+    return fit(jnp.expand_dims(mask, eqn.params["axes"]), eqn.invars[0])
+
+
+@rule("reduce_prod", "reduce_sum")
+def _reduction(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    return Plan([_unreduce(eqn, masks[0])], guard=eqn.primitive.name == "reduce_prod")
+
+
+@rule("cumlogsumexp", "cumprod")
+def _cumulative(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    if masks[0] is ALL:
+        return Plan([ALL])
+    axis, reverse = eqn.params["axis"], eqn.params["reverse"]
+    return Plan([jax.lax.cummax(masks[0].astype(jnp.int8), axis, not reverse) > 0], fill=1.0)
+
+
+@rule("select_n")
+def _select(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    which = probe[eqn.invars[0]]
+    if which.dtype == bool:
+        taken = [~which, which][: len(eqn.invars) - 1]
+    else:
+        # An index out of range takes the nearest case.
+        which = jnp.clip(which, 0, len(eqn.invars) - 2)
+        taken = [which == case for case in range(len(eqn.invars) - 1)]
+    return Plan([None, *(intersection(masks[0], case) for case in taken)], guard=False)
+
+
+@rule(*(operations.REARRANGEMENTS | operations.INDEXING) - {"reduce_sum", "select_n"})
+def _routing(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    if eqn.primitive.name in operations.REARRANGEMENTS and all(mask is ALL for mask in masks):
+        return Plan([ALL] * len(eqn.invars))
+    operands = [zeros(atom) if is_inexact(atom) else probe[atom] for atom in eqn.invars]
+    return Plan(_transpose(eqn, operands, masks), guard=False)
+
+
+@rule("scatter-mul")
+def _scatter_mul(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    return Plan(_routing(eqn.replace(primitive=primitives.scatter_add_p), probe, masks).masks)
+
+
+@rule(*operations.CONTESTS)
+def _contest(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    if eqn.primitive.name == "sort" and all(mask is ALL for mask in masks):
+        return Plan(masks)
+    winners = _transpose(eqn, probe.values(eqn.invars), masks)
+    return Plan(with_surviving_nans(eqn, probe, masks, winners, elementwise=False))
+
+
+def _transpose(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) -> list[Mask]:
+    """Send masks through the equation's own derivative, in which no two terms can cancel."""
+    inexact = [is_inexact(atom) for atom in eqn.invars]
+    _, pullback = vjp(eqn, operands, inexact)
+    pairs = zip(masks, eqn.outvars, strict=True)
+    (counts,) = pullback([indicator(mask, var) for mask, var in pairs if is_inexact(var)])
+    return spread([count != 0 for count in counts], inexact)
+
+
+def with_surviving_nans(
+    eqn: JaxprEqn, probe: Probe, masks: list[Mask], found: Sequence[Mask], *, elementwise: bool
+) -> list[Mask]:
+    """Add to the masks `found` the operands' NaNs, if a NaN comes out and reaches the output.
+
+    A NaN loses every comparison, so a derivative that compares takes it for discarded.
+    """
+    survivors = [
+        intersection(mask, jnp.isnan(probe[var]))
+        for mask, var in zip(masks, eqn.outvars, strict=True)
+        if mask is not None
+    ]
+    found = list(found)
+    for i, atom in enumerate(eqn.invars):
+        if is_inexact(atom) and is_partial(found[i]):
+            aligned = elementwise and all(s.shape == shape_of(atom) for s in survivors)
+            rank = len(shape_of(atom)) if aligned else 0
+            nans = jnp.isnan(probe[atom]) & by_batch(survivors, rank, rank)
+            found[i] = union(found[i], nans)
+    return found

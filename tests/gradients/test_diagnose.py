@@ -1,0 +1,207 @@
+import inspect
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from gradients import singular
+from jax import lax
+
+import treefreeze as tfz
+from treefreeze._reports.diagnose import diagnose
+from treefreeze._transforms.nan_safe import nan_safe
+
+
+def line_of(fun, text):
+    lines, first = inspect.getsourcelines(fun)
+    return first + next(i for i, line in enumerate(lines) if text in line)
+
+
+def facts(report):
+    return [(f.kind, f.paths, f.operation, f.repairable) for f in report.findings]
+
+
+@pytest.mark.parametrize("case", singular.DISCARDED + singular.REACHING, ids=str)
+def test_it_names_the_line_and_knows_whether_nan_safe_repairs_it(case):
+    report = diagnose(lambda p: jax.jit(case.fun)(p["x"]) + p["y"], {"x": case.at, "y": 1.0})
+    places = {(f.file, f.line) for f in report.findings}
+    assert (singular.__file__, case.line) in places
+    # Newer versions of JAX give these two derivatives of their own.
+    assert {f.operation for f in report.findings} & {case.operation, "softmax", "logsumexp"}
+    assert {(f.kind, f.paths) for f in report.findings} == {("nonfinite", ("x",))}
+    assert {f.repairable for f in report.findings} == {case.slope is not None}
+
+
+def test_a_healthy_gradient_has_no_findings_though_the_function_makes_nans():
+    def fun(w):
+        data = jnp.nan_to_num(jnp.log(jnp.array([-1.0, 2.0])))
+        return jax.nn.softmax(jnp.where(data > 0, w * data, -np.inf))[1] + w.sum()
+
+    report = diagnose(fun, jnp.ones(2))
+    assert report.findings == []
+    assert str(report) == "The gradient is finite, and can reach every trainable leaf."
+
+
+def test_a_harmless_nan_in_the_same_array_is_not_blamed():
+    def fun(w):
+        data = jnp.log(jnp.array([-1.0, 1.0, 1.0]))
+        data = jnp.sqrt(data + jnp.array([0.0, -1.0, 1.0]))
+        return (w * data[1:]).sum()
+
+    (finding,) = diagnose(fun, jnp.ones(2)).findings
+    assert (finding.operation, finding.line) == ("sqrt", line_of(fun, "sqrt"))
+
+
+def test_each_cause_lists_its_own_leaves_and_its_own_prospects():
+    def fun(p):
+        masked = jnp.where(p["a"] > 0, jnp.log(p["a"] * p["b"]), 0)
+        return masked + jnp.sqrt(p["b"] - p["c"]) + jnp.floor(p["d"]) + p["fine"]
+
+    report = diagnose(fun, {"a": 0.0, "b": 1.0, "c": 1.0, "d": 1.0, "e": 1.0, "fine": 1.0, "n": 3})
+    assert facts(report) == [
+        ("nonfinite", ("a", "b"), "log", True),
+        ("nonfinite", ("b", "c"), "sqrt", False),
+        ("blocked", ("d",), "floor", False),
+        ("unused", ("e",), None, False),
+    ]
+    assert (report.findings[-1].file, report.findings[-1].line) == (None, None)
+
+
+def test_a_function_that_jax_has_cached_is_blamed_where_it_is_called_now():
+    def fun(x):
+        healthy = jnp.linalg.norm(x + 1)
+        return healthy + jnp.linalg.norm(x)
+
+    (finding,) = diagnose(fun, jnp.zeros(3)).findings
+    assert (finding.file, finding.line) == (__file__, line_of(fun, "return"))
+
+
+def test_it_finds_one_bad_step_of_a_long_loop_under_cond_and_checkpoint():
+    @jax.checkpoint
+    def cell(h, w, t):
+        return lax.cond(t > 0, lambda: jnp.tanh(h + w / (t - 900)), lambda: h)
+
+    def fun(w):
+        return lax.fori_loop(0, 1000, lambda t, h: cell(h, w, t), 0.0)
+
+    (finding,) = diagnose(fun, 1.0).findings
+    assert (finding.operation, finding.line) == ("div", line_of(cell, "return"))
+
+
+def test_a_library_layer_is_blamed_on_the_line_that_calls_it():
+    def fun(norm):
+        return norm(jnp.ones(3)).sum()
+
+    (finding,) = diagnose(fun, eqx.nn.LayerNorm(3, eps=0.0)).findings
+    assert (finding.paths, finding.file) == (("weight",), __file__)
+    assert finding.line == line_of(fun, "return")
+
+
+def test_a_custom_rule_is_blamed_by_name():
+    @jax.custom_jvp
+    def root(x):
+        return jnp.sqrt(x)
+
+    root.defjvps(lambda t, y, x: t / (2 * y))
+    (finding,) = diagnose(lambda x: root(x)[1], jnp.array([0.0, 1.0])).findings
+    assert (finding.operation, finding.file, finding.repairable) == ("root", __file__, True)
+
+
+def test_a_nan_in_the_data_is_called_that():
+    (finding,) = diagnose(lambda w, y: ((w - y.T) ** 2).sum(), 1.0, y=jnp.full(2, np.nan)).findings
+    assert (finding.operation, finding.repairable) == ("sub", False)
+    assert "nan_to_num" in finding.advice
+
+
+def test_frozen_elements_and_auxiliary_results_are_left_out():
+    def fun(p):
+        return jnp.sqrt(p["x"]).sum(), {"logged": p["y"], "name": "text"}
+
+    model = {"x": jnp.array([0.0, 1.0]), "y": 1.0}
+    report = diagnose(fun, model, has_aux=True, frozen=tfz.path("x") & tfz.index[0])
+    assert facts(report) == [("unused", ("y",), None, False)]
+
+
+def test_a_function_under_nan_safe_shows_what_is_left():
+    def fun(p):
+        return jnp.where(p[0] > 0, jnp.log(p[0]), 0) + jnp.sqrt(p[1])
+
+    assert facts(diagnose(nan_safe(fun), [0.0, 0.0])) == [("nonfinite", ("1",), "sqrt", False)]
+
+
+def test_it_names_the_cast_that_keeps_an_index_from_being_learned():
+    def fun(i):
+        ramp = jnp.arange(5.0)
+        return jnp.sum((ramp.at[jnp.round(i).astype(int)].set(2) - ramp) ** 2)
+
+    (finding,) = diagnose(fun, 4.0).findings
+    assert (finding.kind, finding.operation) == ("blocked", "convert_element_type")
+    assert finding.line == line_of(fun, "astype")
+    assert "soft_set" in finding.advice
+
+
+@jax.custom_vjp
+def opaque(x):
+    return x
+
+
+opaque.defvjp(lambda x: (x, None), lambda _, g: (None,))
+
+
+@jax.custom_jvp
+def straight_round(x):
+    return jnp.round(x)
+
+
+straight_round.defjvps(lambda t, *_: t)
+RAMP = np.arange(2.0, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("fun", "operation"),
+    [
+        (lambda x: jnp.round(x).sum(), "round"),
+        (lambda x: jnp.asarray(RAMP)[jax.nn.softmax(x).argmax()], "argmax"),
+        (lambda x: jnp.where(x > 0, RAMP, 1).sum(), "gt"),
+        (lambda x: jnp.sin(lax.stop_gradient(x)).sum(), "stop_gradient"),
+        (lambda x: lax.sort_key_val(x, RAMP)[1][0], "sort"),
+        (lambda x: lax.cond(x[0] < 0, lambda: 1.0, lambda: 2.0), "lt"),
+        (lambda x: lax.fori_loop(0, 3, lambda _, c: (c[1], jnp.ceil(x[0])), (0.0, 0.0))[0], "ceil"),
+        (lambda x: opaque(x).sum(), "opaque"),
+        (lambda x: straight_round(x).sum(), None),
+        (lambda x: (x + lax.stop_gradient(jnp.round(x) - x)).sum(), None),
+        (lambda x: jax.nn.relu(-x).sum(), None),
+        (lambda x: jnp.sort(x)[0], None),
+    ],
+)
+def test_a_leaf_is_blocked_only_if_every_route_is(fun, operation):
+    expected = [("blocked", ("",), operation, False)] if operation else []
+    assert facts(diagnose(fun, jnp.ones(2))) == expected
+
+
+def test_the_report_shows_the_source_line_and_a_remedy():
+    text = str(diagnose(lambda p: singular.length_squared(p["v"]), {"v": jnp.zeros(2)}))
+    assert 'NaN or infinite gradient: "v"' in text
+    assert "sqrt (in norm)" in text
+    assert "length = jnp.linalg.norm(v)" in text
+    assert "jnp.sum(x**2)" in text
+
+
+def test_it_prints_nothing_and_leaves_an_nnx_model_unchanged(capsys):
+    def fun(model, x):
+        jax.debug.print("running")
+        return jnp.sqrt(model(x)).sum()
+
+    model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    assert diagnose(fun, model, jnp.ones((3, 2))).findings[0].paths == ("bias", "scale")
+    assert not model.mean[...].any()
+    assert capsys.readouterr().out == ""
+
+
+def test_misuse_is_explained():
+    with pytest.raises(TypeError, match=r"one number, not float32\[2\]"):
+        diagnose(jnp.sin, jnp.ones(2))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: diagnose(jnp.sin, x))(1.0)
