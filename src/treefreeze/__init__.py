@@ -9,8 +9,12 @@ from treefreeze._halves.packed import Packed
 from treefreeze._halves.partition import combine, filter, partition
 from treefreeze._halves.ravel import ravel
 from treefreeze._halves.updates import apply_updates
+from treefreeze._reports.diagnose import diagnose
+from treefreeze._reports.plot import plot
+from treefreeze._reports.summary import summary
 from treefreeze._selection.resolve import select
 from treefreeze._selection.selection import Selection
+from treefreeze._soft import soft_add, soft_set, soft_take
 from treefreeze._specs.elements import index, mask
 from treefreeze._specs.locators import at, instance, path
 from treefreeze._specs.predicates import (
@@ -31,6 +35,7 @@ from treefreeze._transforms.derivatives import (
     filter_value_and_grad,
 )
 from treefreeze._transforms.jit import filter_jit
+from treefreeze._transforms.nan_safe import nan_safe
 
 __all__ = [
     "Packed",
@@ -41,6 +46,7 @@ __all__ = [
     "assert_frozen",
     "at",
     "combine",
+    "diagnose",
     "filter",
     "filter_grad",
     "filter_hessian",
@@ -59,11 +65,17 @@ __all__ = [
     "leaf",
     "load",
     "mask",
+    "nan_safe",
     "partition",
     "path",
     "pin",
+    "plot",
     "ravel",
     "save",
     "select",
+    "soft_add",
+    "soft_set",
+    "soft_take",
     "stop_gradient",
+    "summary",
 ]
