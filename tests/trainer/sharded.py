@@ -1,0 +1,82 @@
+"""One small job, on any mesh. As a script, it is one of two processes that run it together."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import treefreeze as tfz
+
+LAYOUT = {"bias": (), "frozen": ("data",), "head": (None, "model"), "table": ("data", "model")}
+SHAPES = {"bias": (8,), "frozen": (8, 8), "head": (8, 8), "table": (64, 8)}
+FIRST = tfz.path("bias", "head") | (tfz.path("table") & tfz.index[[1, 17, 63]])
+LATER = (
+    tfz.path("bias")
+    | (tfz.path("head", "table") & tfz.index[[0, 1, 7], [0, 3, 5]])
+    | (tfz.path("table") & tfz.index[1])
+)
+TOKENS = np.array([1, 17, 17, 0, 63, 5, 7, 1])
+
+
+def make_mesh(axis_type):
+    return jax.make_mesh((4, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+
+
+def put(array, mesh, *spec):
+    return jax.device_put(array, mesh and NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def make_model(mesh):
+    rng = np.random.default_rng(0)
+    values = {name: rng.normal(size=shape).astype("float32") for name, shape in SHAPES.items()}
+    return {name: put(value, mesh, *LAYOUT[name]) for name, value in values.items()}
+
+
+def loss(model, tokens):
+    explicit = jax.typeof(model["table"]).sharding.mesh.explicit_axes
+    by_row = {"out_sharding": PartitionSpec("data")} if explicit else {}
+    x = model["table"].at[tokens].get(**by_row)
+    x = jnp.tanh(jnp.dot(x, model["frozen"], **by_row) / 4)
+    return jnp.mean((jnp.dot(x, model["head"], **by_row) + model["bias"]) ** 2)
+
+
+def make_trainer(mesh, loss=loss):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.05))
+    return tfz.Trainer(loss, make_model(mesh), optimizer, trainable=FIRST)
+
+
+def train(trainer, mesh):
+    batches = [put(TOKENS, mesh, "data")] * 3
+    first = trainer.fit(batches, progress=False)
+    trainer.reselect(trainable=LATER)
+    return np.concatenate([first, trainer.fit(batches, progress=False)])
+
+
+def main(address, process, folder):
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+    import orbax.checkpoint as ocp
+    import pytest
+    from jax.experimental.multihost_utils import process_allgather
+
+    for axis_type in (AxisType.Auto, AxisType.Explicit):
+        mesh = make_mesh(axis_type)
+        trainer = make_trainer(mesh)
+        losses, model = train(trainer, mesh), trainer.model
+        assert not model["table"].is_fully_addressable
+        tfz.assert_frozen(make_model(mesh), model, ~(FIRST | LATER))
+        with pytest.raises(ValueError, match="Orbax"):
+            trainer.save(f"{folder}/run")
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(f"{folder}/{axis_type.name}", model)
+            checkpointer.wait_until_finished()
+            model = checkpointer.restore(f"{folder}/{axis_type.name}", make_model(mesh))
+        table = process_allgather(model["table"], tiled=True)
+        np.savez(f"{folder}/{axis_type.name}-{process}.npz", losses=losses, table=table)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

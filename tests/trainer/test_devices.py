@@ -1,0 +1,106 @@
+"""Training on eight devices, and in two processes, equals training on one."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from trainer import sharded
+
+import treefreeze as tfz
+
+AXES = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    trainer = sharded.make_trainer(None)
+    return sharded.train(trainer, None), trainer.model
+
+
+def counted(traces):
+    def loss(model, tokens):
+        traces.append(1)
+        return sharded.loss(model, tokens)
+
+    return loss
+
+
+@AXES
+@pytest.mark.parametrize("in_context", [False, True])
+def test_eight_devices_equal_one_and_leaves_keep_their_shardings(axis_type, in_context, one_device):
+    mesh, traces = sharded.make_mesh(axis_type), []
+    with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
+        trainer = sharded.make_trainer(mesh, counted(traces))
+        np.testing.assert_allclose(sharded.train(trainer, mesh), one_device[0], rtol=1e-4)
+    assert len(traces) == 2
+    for name, before in sharded.make_model(mesh).items():
+        assert trainer.model[name].sharding.is_equivalent_to(before.sharding, before.ndim)
+        np.testing.assert_allclose(trainer.model[name], one_device[1][name], atol=1e-5)
+
+
+@AXES
+def test_moments_follow_their_parameters_and_the_table_is_never_gathered(axis_type):
+    mesh = sharded.make_mesh(axis_type)
+    trainer, tokens = sharded.make_trainer(mesh), sharded.put(sharded.TOKENS, mesh, "data")
+    trainer.step(tokens)
+    moments = optax.tree_utils.tree_get(trainer.opt_state, "mu")
+    assert moments["head"].sharding.shard_shape((8, 8)) == (8, 4)
+    assert moments["table"].values.sharding.shard_shape((3, 8)) == (3, 4)
+    program = trainer.lower(tokens).compile().as_text()
+    assert "f32[16,4]" in program
+    assert not re.search(r"f32\[64,[48]\]", program)
+
+
+@AXES
+def test_a_checkpoint_is_restored_onto_the_mesh(axis_type, tmp_path, one_device):
+    mesh, alone = sharded.make_mesh(axis_type), sharded.make_trainer(None)
+    alone.step(sharded.TOKENS)
+    alone.save(tmp_path / "run")
+    trainer = sharded.make_trainer(mesh)
+    trainer.restore(tmp_path / "run")
+    losses = trainer.fit([sharded.put(sharded.TOKENS, mesh, "data")] * 2, progress=False)
+    np.testing.assert_allclose(losses, one_device[0][1:3], rtol=1e-4)
+    assert trainer.model["table"].sharding.shard_shape((64, 8)) == (16, 4)
+
+
+@pytest.mark.parametrize("placement", ["sharded batch", "another device"])
+def test_a_model_follows_its_batch_in_one_compilation(placement, one_device):
+    traces = []
+    tokens = jax.device_put(sharded.TOKENS, jax.devices()[3])
+    if placement == "sharded batch":
+        tokens = sharded.put(sharded.TOKENS, sharded.make_mesh(AxisType.Auto), "data")
+    trainer = sharded.make_trainer(None, counted(traces))
+    np.testing.assert_allclose(
+        trainer.fit([tokens] * 3, progress=False), one_device[0][:3], rtol=1e-4
+    )
+    assert len(traces) == 1
+    tfz.assert_frozen(sharded.make_model(None), trainer.model, ~trainer.selection)
+
+
+def test_two_processes_equal_one_device_and_save_through_orbax(tmp_path, one_device):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, log in enumerate(logs):
+            command = [sys.executable, sharded.__file__, address, str(rank), tmp_path]
+            stream = stack.enter_context(log.open("w"))
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, stdout=stream, stderr=stream))
+            )
+            stack.callback(processes[-1].kill)
+        codes = [process.wait(timeout=600) for process in processes]
+    assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
+    for name in ("Auto-0", "Auto-1", "Explicit-0", "Explicit-1"):
+        with np.load(tmp_path / f"{name}.npz") as result:
+            np.testing.assert_allclose(result["losses"], one_device[0], rtol=1e-4)
+            np.testing.assert_allclose(result["table"], one_device[1]["table"], atol=1e-5)
