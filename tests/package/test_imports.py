@@ -1,0 +1,63 @@
+"""What importing the package does, and which way its own imports go."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[2] / "src" / "treefreeze"
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    "_errors",
+    "_trees",
+    "_elements",
+    "_specs",
+    "_selection",
+    "_halves",
+    "_jaxprs",
+    "_soft",
+    "_transforms",
+    "_training",
+    "_files",
+    "_reports",
+    "_trainer",
+    "__init__",
+]
+
+
+def imports():
+    for file in SOURCE.rglob("*.py"):
+        layer = file.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((layer, prefix + alias.name) for alias in node.names)
+
+
+def test_imports_go_one_way():
+    own = [
+        (layer, name.split(".")[1]) for layer, name in imports() if name.startswith("treefreeze.")
+    ]
+    assert own
+    assert [(a, b) for a, b in own if LAYERS.index(b) > LAYERS.index(a)] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "allowed"), [("jax.extend", {"_jaxprs"}), ("equinox", {"_trees"}), ("flax", set())]
+)
+def test_only_one_layer_knows_of(module, allowed):
+    assert {layer for layer, name in imports() if name.startswith(module)} == allowed
+
+
+def test_importing_starts_no_backend_and_loads_nothing_optional():
+    program = """
+import sys, jax, treefreeze
+assert not {"flax", "haiku", "matplotlib", "rich"} & sys.modules.keys()
+jax.config.update("jax_num_cpu_devices", 3)  # too late once a backend has started
+assert len(jax.devices("cpu")) == 3
+treefreeze.filter_jit(treefreeze.filter_grad(lambda p: p["w"] ** 2))({"w": 1.0})
+assert "flax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", program], check=True, timeout=600)
