@@ -23,8 +23,20 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
 
 
 def choose(mask: Bool[ArrayLike, "..."], chosen: Any, other: Any) -> Shaped[Array, "..."]:
-    """`jnp.where` that keeps bits."""
-    return move_exactly(jnp.where, mask, chosen, other)
+    """`jnp.where` that keeps bits, and the sharding of `other`."""
+    return move_exactly(jnp.where, sharded_like(other, mask), sharded_like(other, chosen), other)
+
+
+def sharded_like(model: Any, array: Any) -> Any:
+    """`array`, sharded as `model` is on Explicit mesh axes, where JAX does not do that itself."""
+    own, wanted = jax.typeof(array), jax.typeof(model)
+    if own.shape != wanted.shape or own.sharding.spec == wanted.sharding.spec:
+        return array
+    return (
+        jax.sharding.reshard(array, wanted.sharding)
+        if wanted.sharding.mesh.explicit_axes
+        else array
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

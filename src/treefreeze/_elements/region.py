@@ -201,7 +201,7 @@ def _take(region: Region, array: Any) -> Any:
         packed = sharding and region.packed_sharding(sharding)
         return array.at[region.key()].get(out_sharding=packed, **_PROMISES)
 
-    return move_exactly(gather, region, array)
+    return move_exactly(gather, region, jnp.asarray(array))
 
 
 @functools.partial(jax.jit, inline=True)
@@ -210,4 +210,4 @@ def _put(region: Region, array: Any, values: Any) -> Any:
         sharding = _explicit_sharding(array)
         return array.at[region.key()].set(values, out_sharding=sharding, **_PROMISES)
 
-    return move_exactly(scatter, region, array, values)
+    return move_exactly(scatter, region, jnp.asarray(array), values)

@@ -40,21 +40,30 @@ def assert_frozen(before: PyTree, after: PyTree, spec: SpecLike = True) -> None:
         counterparts = outline.counterparts(after, "after")
     except ValueError as error:
         raise AssertionError(str(error)) from None
-    changes = [
-        f"  {quoted(outline.names[position])}: {change}"
-        for position, (old, new, pick) in enumerate(
-            zip(outline.leaves, counterparts, picks, strict=True)
-        )
-        if pick is not False and old is not new and (change := _change(old, new, pick))
-    ]
+    changes = []
+    for name, old, new, pick in zip(
+        outline.names, outline.leaves, counterparts, picks, strict=True
+    ):
+        if pick is not False and old is not new:
+            _check_readable(name, old, new)
+            if change := _change(old, new, pick):
+                changes.append(f"  {quoted(name)}: {change}")
     if changes:
         count = f"{len(changes)} frozen {'leaf' if len(changes) == 1 else 'leaves'}"
         raise AssertionError("\n".join([f"{count} changed:", *changes]))
 
 
-def _change(old: Any, new: Any, pick: Pick) -> str | None:
-    if leaves.is_traced(old) or leaves.is_traced(new):
+def _check_readable(name: str, *values: Any) -> None:
+    if any(map(leaves.is_traced, values)):
         raise TypeError("assert_frozen compares values, so call it outside `jit` and `grad`.")
+    if any(isinstance(value, jax.Array) and value.is_deleted() for value in values):
+        raise ValueError(
+            f"{quoted(name)} was donated, so its values are gone. Compare with a copy from before "
+            "training: copy.deepcopy(model)."
+        )
+
+
+def _change(old: Any, new: Any, pick: Pick) -> str | None:
     if not leaves.is_numeric(old) or not leaves.is_numeric(new):
         same = type(old) is type(new) and np.array_equal(old, new)
         return None if same else f"was {old!r}, is {new!r}"
@@ -96,4 +105,6 @@ def _extent(a: np.ndarray, b: np.ndarray, differs: np.ndarray, leaf: Any) -> str
         largest = np.max(
             abs(a.reshape(-1)[differs].astype(wide) - b.reshape(-1)[differs].astype(wide))
         )
+    if largest != largest:
+        return ", to or from a NaN"
     return f", by up to {largest:.3g}" if largest else ", in the sign of a zero"

@@ -62,7 +62,7 @@ def pin(tree: _Tree, values: PyTree, spec: SpecLike) -> _Tree:
         sources = outline.counterparts(values, "values")
     result: list[Any] = []
     for leaf, source, pick in zip(outline.leaves, sources, resolve(outline, spec), strict=True):
-        if pick is not False and (problem := _problem(leaf, source)):
+        if pick is not False and (problem := _problem(leaf, source, pick)):
             raise ValueError(
                 f"Cannot pin {quoted(outline.names[len(result)])}, which is "
                 f"{leaves.describe(leaf)}, to {leaves.describe(source)}: {problem}."
@@ -71,8 +71,9 @@ def pin(tree: _Tree, values: PyTree, spec: SpecLike) -> _Tree:
     return outline.treedef.unflatten(result)
 
 
-def _problem(leaf: Any, source: Any) -> str | None:
-    if source is None or leaves.is_numeric(leaf) != leaves.is_numeric(source):
+def _problem(leaf: Any, source: Any, pick: TracedPick) -> str | None:
+    kinds = (leaves.is_numeric, leaves.is_key)
+    if source is None or any(is_kind(leaf) != is_kind(source) for is_kind in kinds):
         return "`values` needs a leaf of the same kind there; or select less"
     if leaves.shape_of(source) not in ((), leaves.shape_of(leaf)):
         return f"its shape {np.shape(source)} must be the leaf's, {np.shape(leaf)}, or a scalar's"
@@ -81,9 +82,11 @@ def _problem(leaf: Any, source: Any) -> str | None:
     if jnp.iscomplexobj(source) and not jnp.iscomplexobj(leaf):
         return "a real leaf cannot hold a complex value"
     if not leaves.is_inexact_array_like(leaf) and not leaves.is_traced(source):
+        wanted = np.asarray(source)
+        if wanted.ndim and isinstance(pick, Region):
+            wanted = pick.take(wanted)
         with np.errstate(invalid="ignore"):
-            dtype = getattr(leaf, "dtype", type(leaf))
-            if np.any(np.asarray(source).astype(dtype) != np.asarray(source)):
+            if np.any(wanted.astype(getattr(leaf, "dtype", type(leaf))) != wanted):
                 return "its dtype cannot hold that value; select less, or make the leaf a float"
     return None
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.tree_util as jtu
 from jaxtyping import PyTree
 
 from treefreeze._elements.picks import Pick
@@ -10,8 +11,10 @@ from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed, Remainder
 from treefreeze._selection.resolve import concrete, outline_for, resolve
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._trees.flatten import IsLeaf
+from treefreeze._trees.flatten import IsLeaf, flatten
 from treefreeze._trees.outline import Outline
+
+_HALVES = (Packed, Remainder)
 
 
 def partition(
@@ -96,24 +99,38 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     """
     if not pytrees:
         raise TypeError("combine() needs at least one tree.")
-    outline = Outline(pytrees[0], lambda x: _is_hole_or_half(x) or bool(is_leaf and is_leaf(x)))
+    stop = _is_hole_or_half if is_leaf is None else lambda x: _is_hole_or_half(x) or is_leaf(x)
+    outline = Outline(pytrees[0], stop)
     others = [outline.counterparts(tree, f"pytrees[{i}]") for i, tree in enumerate(pytrees) if i]
     merged: list[Any] = []
     try:
         merged.extend(map(_merge, outline.leaves, *others))
     except ValueError as error:
         raise ValueError(f"Cannot combine {quoted(outline.names[len(merged)])}: {error}.") from None
-    return outline.treedef.unflatten(merged)
+    # Where the first tree has one hole for a whole subtree, halves may lie deeper in the others.
+    subtrees = (new for old, new in zip(outline.leaves, merged, strict=True) if old is None)
+    tree = outline.treedef.unflatten(merged)
+    return combine(tree, *pytrees[1:]) if any(map(_hides_a_half, subtrees)) else tree
 
 
 def _is_hole_or_half(value: Any) -> bool:
-    return value is None or isinstance(value, Packed | Remainder)
+    return value is None or type(value) in _HALVES
+
+
+def _hides_a_half(value: Any) -> bool:
+    if type(value) in _HALVES or not jtu.is_tree_node(type(value)):
+        return False
+    return any(type(x) in _HALVES for x in flatten(value, _is_hole_or_half)[0])
 
 
 def _merge(*candidates: Any) -> Any:
-    first = next((value for value in candidates if value is not None), None)
-    if not isinstance(first, Packed | Remainder):
-        return first
+    for first in candidates:
+        if first is not None:
+            return _join(candidates) if type(first) in _HALVES else first
+    return None
+
+
+def _join(candidates: Sequence[Any]) -> Any:
     packed = [value for value in candidates if isinstance(value, Packed)]
     remainders = [value for value in candidates if isinstance(value, Remainder)]
     if packed and remainders:

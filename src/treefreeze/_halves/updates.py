@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact, PyTree
 
-from treefreeze._elements.bits import choose
+from treefreeze._elements.bits import choose, sharded_like
 from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._trees import leaves
@@ -35,7 +35,7 @@ def apply_updates(model: _Tree, updates: PyTree) -> _Tree:
     pairs = zip(outline.leaves, outline.counterparts(updates, "updates"), strict=True)
     result: list[Any] = []
     for leaf, update in pairs:
-        if is_no_update(update):
+        if is_no_update(update) or (leaves.is_key(leaf) and _is_boolean(update)):
             result.append(leaf)
         elif problem := _problem(leaf, update):
             raise ValueError(
@@ -51,6 +51,11 @@ def apply_updates(model: _Tree, updates: PyTree) -> _Tree:
 def is_no_update(update: Any) -> bool:
     """`None`, or the gradient that JAX gives an integer."""
     return update is None or getattr(update, "dtype", None) == jax.dtypes.float0
+
+
+def _is_boolean(update: Any) -> bool:
+    """`filter_optimizer` gives a boolean zero wherever the gradient is JAX's float0."""
+    return leaves.is_array(update) and update.dtype == bool
 
 
 def _problem(leaf: Any, update: Any) -> str | None:
@@ -76,12 +81,15 @@ def _add(leaf: Any, update: Any) -> Any:
         return type(leaf)(leaf + (update if isinstance(leaf, float | complex) else round(update)))
     if leaves.is_too_wide(leaf) and not traced:
         update = np.asarray(update).astype(leaf.dtype)
-        return np.where(update == 0, leaf, leaf + update)
+        total = np.add(leaf, update, out=np.array(leaf), where=update != 0)
+        return total if isinstance(leaf, np.ndarray) else total[()]
     return _add_arrays(leaf, update)
 
 
 @functools.partial(jax.jit, inline=True)
 def _add_arrays(leaf: Any, update: Any) -> Any:
+    leaf = jnp.asarray(leaf)
+    update = sharded_like(leaf, jnp.asarray(update))
     if leaves.is_inexact_array(leaf):
         return _add_keeping_bits(leaf, update)
     # A float32 cannot hold every int32, so the sum is taken in integers.

@@ -1,5 +1,6 @@
 """The result of resolving a spec: a pick for each leaf."""
 
+import collections
 import dataclasses
 import functools
 from typing import Any
@@ -8,7 +9,7 @@ from treefreeze._elements.picks import Draft, Pick, fingerprint
 from treefreeze._elements.region import Region
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._specs.spec import Query, Spec
-from treefreeze._trees.leaves import Shape, shape_of, size_of
+from treefreeze._trees.leaves import Shape, is_inexact_array, shape_of, size_of
 from treefreeze._trees.outline import Node, Outline
 
 
@@ -42,22 +43,35 @@ class Selection(Spec):
         picks, _ = self._align(root)
         return [picks[position - root.start] for position in query.positions]
 
-    def _align(self, root: Node) -> tuple[list[Pick], list[str]]:
+    def _align(self, root: Node, *, skip_new: bool = False) -> tuple[list[Pick], list[str]]:
         """The pick for each leaf under `root`, and the selected names at which it has a hole.
 
         Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
+        With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
         """
+        ends = [
+            (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
+            for node in root.walk()
+            if node.value is None or node.children is None
+        ]
+        # By its name alone, a hole at "a" would also stand for a neighbour called "a.b".
+        absent = collections.Counter(self._names)
+        absent.subtract(name for name, node in ends if node.value is not None)
         picks: list[Pick] = []
         holes: list[str] = []
         own = 0  # the first of this selection's leaves that is not yet accounted for
-        for node in root.walk():
-            name = node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name
+        for name, node in ends:
             if node.value is None:
-                while own < len(self._names) and _is_at_or_under(self._names[own], name):
-                    holes += [self._names[own]] * (self._picks[own] is not False)
+                while own < len(self._names) and _is_at_or_under(missing := self._names[own], name):
+                    if absent[missing] <= 0:
+                        break
+                    absent[missing] -= 1
+                    holes += [missing] * (self._picks[own] is not False)
                     own += 1
                 picks += [False] * len(node.positions)
-            elif node.children is None:
+            elif skip_new and absent[name] < 0 and not is_inexact_array(node.value):
+                picks.append(False)
+            else:
                 self._check_leaf(own, name, node.value)
                 picks.append(self._picks[own])
                 own += 1

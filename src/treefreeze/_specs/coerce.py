@@ -60,7 +60,7 @@ def _simple(value: Any, name: str) -> Spec:
         raise SelectionError(f"A class is not a spec{where}. Write instance({value.__name__}).")
     raise SelectionError(
         f"{describe(value)} is not a spec{where}. Use True, False, a path pattern, a predicate, a "
-        "boolean array, or a spec such as index[...]."
+        "boolean array, or a spec such as index[...]; join several with |."
     )
 
 

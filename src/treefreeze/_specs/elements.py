@@ -14,6 +14,7 @@ from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, quoted
 from treefreeze._specs.predicates import call_on
 from treefreeze._specs.spec import Query, Spec, function_name
+from treefreeze._trees.flatten import flatten
 from treefreeze._trees.leaves import Shape, describe, is_array, is_traced
 
 
@@ -107,7 +108,7 @@ class Indexer:
 
 def _index_item(item: Any) -> Any:
     bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
-    if any(map(is_traced, (item, *bounds))):
+    if any(map(is_traced, flatten((item, bounds))[0])):
         raise SelectionError(
             "index[...] needs concrete indices, and these are traced. Build the spec outside "
             "`jit`, or pass a traced boolean array to `mask`."

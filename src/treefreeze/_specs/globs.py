@@ -14,7 +14,7 @@ from treefreeze._errors import SelectionError
 from treefreeze._trees import containers
 from treefreeze._trees.outline import Node, segments
 
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_BRACES = re.compile(r"\{([^{}]+)\}")
 _SUBSCRIPT = re.compile(r"""\[(?:'([^']*)'|"([^"]*)"|<flat index (\d+)>|(-?\d+|\*|\{[^{}]*\}))\]""")
 
 
@@ -41,9 +41,10 @@ def find(pattern: str, root: Node) -> list[Node]:
             found.append(node)
             continue
         below = node.children or []
-        length = sum(isinstance(child.key, SequenceKey) for child in below)
-        for child in reversed(below):
-            if reached := glob.enter(states, child, length):
+        is_sequence = containers.is_sequence(node.value)
+        for count, child in enumerate(reversed(below), 1):
+            counts = is_sequence or isinstance(child.key, SequenceKey)
+            if reached := glob.enter(states, child, f"-{count}" if counts else None):
                 stack.append((child, reached))
     return found
 
@@ -71,9 +72,8 @@ class _Glob:
             and not any("*" in part for part in self.parts)
         )
 
-    def enter(self, states: set[int], child: Node, length: int) -> set[int]:
+    def enter(self, states: set[int], child: Node, from_end: str | None) -> set[int]:
         """The states after reading a child's label, which may hold several segments."""
-        from_end = str(child.key.idx - length) if isinstance(child.key, SequenceKey) else None
         for segment in segments(child.label or ""):
             if len(self.parts) in states:
                 break
@@ -102,7 +102,7 @@ def advice(pattern: str, root: Node) -> str:
     if deeper := [node.name for node in find(f"**.{pattern}", root) if node.positions]:
         hint = f'Patterns start at the root; "**.{pattern}" matches at any depth.'
         return f"{_did_you_mean(deeper)} {hint}"
-    return near_names(pattern, root) + _note_on_negatives(pattern, root)
+    return near_names(pattern, root) + _note_on_syntax(pattern, root)
 
 
 def near_names(text: str, root: Node) -> str:
@@ -132,11 +132,24 @@ def _did_you_mean(names: list[str]) -> str:
     return "Did you mean " + " or ".join(f'"{name}"' for name in [*dict.fromkeys(names)][:3]) + "?"
 
 
-def _note_on_negatives(pattern: str, root: Node) -> str:
+def _note_on_syntax(pattern: str, root: Node) -> str:
+    """Why a pattern that is written in some other language does not mean what it seems to."""
+
     def is_numbered(value: Any) -> bool:
         return isinstance(value, Mapping) and any(str(key).isdigit() for key in value)
 
-    negative = any(re.fullmatch(r"-\d+", part) for part in segments(pattern))
+    *parents, last = segments(pattern)
+    if parents and re.fullmatch(r"-?\d+", last):
+        owners = find(".".join(parents), root)
+        if any(node.children is None or containers.is_nnx_variable(node.value) for node in owners):
+            return f" A path ends at a leaf; for its elements, add `& index[{last}]`."
+    if re.search(r"\[-?\d*:", pattern):
+        return ' A glob has no slices; list the items, as in "layers.{0,1}".'
+    if re.search(r"[\\^$|()?+]", pattern):
+        return " A string is a glob; for a regular expression, pass re.compile(...)."
+    if "," in pattern:
+        return f' Alternatives go in braces, as in "{{{pattern}}}".'
+    negative = any(re.fullmatch(r"-\d+", part) for part in (*parents, last))
     if negative and any(is_numbered(node.value) for node in root.walk()):
         return " A negative index counts from the end of a list or tuple, not of a dict."
     return ""

@@ -162,19 +162,26 @@ def instance(*types: type | UnionType, optional: bool = False) -> Spec:
 
 class At(Locator):
     def _find(self, target: Any, query: Query) -> Iterable[int]:
-        # Equal or identical leaves cannot be told apart, so hand the getter a tree of tags.
-        tags = [_Tag(position) for position in range(len(query.outline.leaves))]
+        # Equal or identical leaves cannot be told apart, so the getter gets none of them.
+        placeholders = map(_Placeholder, range(len(query.outline.leaves)))
         try:
-            stack = [target(query.outline.treedef.unflatten(tags))]
+            stack = [target(query.outline.treedef.unflatten(placeholders))]
         except (AttributeError, LookupError, TypeError) as error:
-            missing = getattr(error, "name", None) or str(error).strip("'")
-            advice = globs.near_names(missing, query.outline.root)
+            if isinstance(error, TypeError) or type(getattr(error, "obj", None)) is _Placeholder:
+                advice = "It sees a placeholder for each leaf; for elements, add `& index[...]`."
+            elif self.optional:
+                return
+            else:
+                missing = getattr(error, "name", None) or str(error).strip("'")
+                advice = globs.near_names(missing, query.outline.root)
             problem = f"The getter raised {type(error).__name__}: {error}\n  {advice}"
             raise self._no_match(repr(self), problem, query) from error
         while stack:
             value = stack.pop()
-            if isinstance(value, _Tag):
+            if isinstance(value, _Placeholder):
                 yield value.position
+            elif isinstance(value, Iterator):
+                stack.extend(value)
             elif (pairs := children(value)) is not None:
                 stack.extend(child for _, child in pairs)
             else:
@@ -189,17 +196,18 @@ class At(Locator):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Tag:
+class _Placeholder:
     position: int
 
-    def __getitem__(self, key: Any) -> Any:
-        raise TypeError("a getter picks whole leaves; for elements, add `& index[...]`")
 
-
-def at(getter: Callable[[Any], Any]) -> Spec:
+def at(getter: Callable[[Any], Any], *, optional: bool = False) -> Spec:
     """Select the node, or the nodes, that `getter(tree)` returns.
 
     The getter sees placeholders for the leaves, so it chooses by position and never by value.
+
+    Args:
+        getter: A function from the tree to a node, or to several.
+        optional: Allow it to find nothing. Otherwise that raises `SelectionError`.
 
     Example:
         >>> mlp = eqx.nn.MLP(2, 2, 4, depth=1, key=jax.random.key(0))
@@ -208,4 +216,4 @@ def at(getter: Callable[[Any], Any]) -> Spec:
     """
     if not callable(getter):
         raise TypeError(f"at() takes a function from the tree to its nodes, not {getter!r}.")
-    return At((getter,))
+    return At((getter,), optional)

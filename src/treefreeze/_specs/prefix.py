@@ -39,7 +39,8 @@ class Prefix(Spec):
                 except Mismatch as mismatch:
                     raise SelectionError(
                         f"A tree of specs must be a prefix of the tree, but {mismatch}.\n  Give "
-                        "each key a spec (False selects nothing), or select by name with `path`."
+                        "each key a spec (False selects nothing), or select by name with `path`. "
+                        "To select several things, join their specs with |."
                     ) from None
             yield entry, node
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from treefreeze._elements.picks import Draft, both, either, negate
 from treefreeze._trees.outline import Node, Outline
@@ -46,10 +46,10 @@ class Spec(abc.ABC):
         yield self, positive
 
     def __and__(self, other: Any) -> "Spec":
-        return _And(self, _coerce(other))
+        return _And.of(self, _coerce(other))
 
     def __rand__(self, other: Any) -> "Spec":
-        return _And(_coerce(other), self)
+        return _And.of(_coerce(other), self)
 
     def __or__(self, other: Any) -> "Spec":
         return _Or.of(self, _coerce(other))
@@ -58,10 +58,10 @@ class Spec(abc.ABC):
         return _Or.of(_coerce(other), self)
 
     def __sub__(self, other: Any) -> "Spec":
-        return _Minus(self, _coerce(other))
+        return _Minus.of(self, _coerce(other))
 
     def __rsub__(self, other: Any) -> "Spec":
-        return _Minus(_coerce(other), self)
+        return _Minus.of(_coerce(other), self)
 
     def __invert__(self) -> "Spec":
         return _Not(self)
@@ -104,63 +104,63 @@ class _Not(Spec):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Or(Spec):
+class _Chain(Spec):
+    """Specs joined by one operator."""
+
+    symbol: ClassVar[str]
     specs: tuple[Spec, ...]
 
-    @staticmethod
-    def of(*specs: Spec) -> Spec:
-        # Staying flat lets a loop add thousands of terms with `|=`.
-        return _Or(tuple(s for x in specs for s in (x.specs if isinstance(x, _Or) else [x])))
+    @classmethod
+    def of(cls, left: Spec, right: Spec) -> Spec:
+        # Staying flat lets a loop add thousands of terms, as with `|=`.
+        return cls((*left.specs, right) if type(left) is cls else (left, right))
 
-    def _pick(self, query: Query) -> list[Draft]:
-        picks = self.specs[0]._pick(query)
-        for spec in self.specs[1:]:
-            picks = list(map(either, picks, spec._pick(query)))
-        return picks
+    def _operands(self) -> Sequence[Spec]:
+        return self.specs
 
     def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
-        for spec in self.specs:
+        for spec in self._operands():
             yield from spec._terms(positive)
 
     def __repr__(self) -> str:
-        return " | ".join(map(_operand, self.specs))
+        return f" {self.symbol} ".join(map(_operand, self.specs))
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class _And(Spec):
-    left: Spec
-    right: Spec
-
-    def _second(self) -> Spec:
-        return self.right
+class _Or(_Chain):
+    symbol = "|"
 
     def _pick(self, query: Query) -> list[Draft]:
-        picks = self.left._pick(query)
-        chosen = [k for k, pick in enumerate(picks) if pick is not False]
-        # Ask even about no leaves at all, so that a typo on the right is still reported.
-        answers = self._second()._pick(query.about([query.positions[k] for k in chosen]))
-        for k, answer in zip(chosen, answers, strict=True):
-            picks[k] = both(picks[k], answer)
+        first, *others = self._operands()
+        picks = first._pick(query)
+        for spec in others:
+            picks = list(map(either, picks, spec._pick(query)))
         return picks
 
-    def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
-        yield from self.left._terms(positive)
-        yield from self._second()._terms(positive)
 
-    def __repr__(self) -> str:
-        return f"{_operand(self.left)} & {_operand(self.right)}"
+class _And(_Chain):
+    symbol = "&"
+
+    def _pick(self, query: Query) -> list[Draft]:
+        first, *others = self._operands()
+        picks = first._pick(query)
+        for spec in others:
+            chosen = [k for k, pick in enumerate(picks) if pick is not False]
+            # Ask even about no leaves at all, so that a typo on the right is still reported.
+            answers = spec._pick(query.about([query.positions[k] for k in chosen]))
+            for k, answer in zip(chosen, answers, strict=True):
+                picks[k] = both(picks[k], answer)
+        return picks
 
 
 class _Minus(_And):
-    def _second(self) -> Spec:
-        return _Not(self.right)
+    symbol = "-"
 
-    def __repr__(self) -> str:
-        return f"{_operand(self.left)} - {_operand(self.right)}"
+    def _operands(self) -> Sequence[Spec]:
+        return [self.specs[0], *map(_Not, self.specs[1:])]
 
 
 def _operand(spec: Spec) -> str:
-    return f"({spec!r})" if isinstance(spec, _Or | _And) else repr(spec)
+    return f"({spec!r})" if isinstance(spec, _Chain) else repr(spec)
 
 
 def function_name(function: Any) -> str:

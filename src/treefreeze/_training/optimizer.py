@@ -18,8 +18,8 @@ from treefreeze._halves.updates import is_no_update
 from treefreeze._selection.resolve import concrete, resolve_trainable
 from treefreeze._selection.selection import Selection, selection_of
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._trees.flatten import replaced
-from treefreeze._trees.leaves import as_strong_array, is_key, is_numeric
+from treefreeze._trees.flatten import TreeDef, replaced
+from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline
 
 
@@ -31,13 +31,15 @@ class _Carried:
     regions: tuple[Region, ...]
     # The selection, with `None` for each of the regions.
     rest: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    # That of the selected half, as the inner optimiser first saw it.
+    structure: TreeDef = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, selection: Selection) -> "_Carried":
+    def of(cls, selection: Selection, half: PyTree) -> "_Carried":
         picks = selection._picks
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
-        return cls(regions, (selection._names, selection._shapes, wholes))
+        return cls(regions, (selection._names, selection._shapes, wholes), jax.tree.structure(half))
 
     def selection(self) -> Selection:
         names, shapes, wholes = self.rest
@@ -48,7 +50,7 @@ class _Carried:
         """A tree like the model, and the pick for each of its leaves."""
         outline = Outline(tree)
         try:
-            picks, holes = self.selection()._align(outline.root)
+            picks, holes = self.selection()._align(outline.root, skip_new=True)
         except SelectionError as error:
             problem = str(error).splitlines()[0]
             raise SelectionError(
@@ -62,8 +64,9 @@ class _Carried:
             )
         return outline, picks
 
-    def half(self, tree: PyTree, what: str) -> PyTree:
-        return _as_arrays(selected_half(*self.align(tree, what)))
+    def half(self, outline: Outline, picks: list[Pick]) -> PyTree:
+        # A gradient may have one `None` for a whole frozen subtree; the state has them all.
+        return _as_arrays(self.structure.unflatten(jax.tree.leaves(selected_half(outline, picks))))
 
 
 class FilteredState(NamedTuple):
@@ -88,7 +91,8 @@ def filter_optimizer(
     The inner optimiser sees only `partition`'s selected half, so frozen values take no part in
     decay, momentum, noise or clipping. One whose maths depends on a leaf's shape or norm
     (adafactor, sm3, muon, lamb, lars) sees the packed array. The extra arguments `grad` and
-    `value_fn` are translated to that half, so `optax.lbfgs` works.
+    `value_fn` are translated to that half, so `optax.lbfgs` works. Compute them with
+    `filter_value_and_grad`: `optax.value_and_grad_from_state` would find only a half.
 
     Example:
         >>> model = {"decoder": jnp.ones(2), "encoder": jnp.ones(2)}
@@ -106,22 +110,24 @@ def filter_optimizer(
         outline = Outline(params)
         picks = concrete(outline, resolve_trainable(outline, trainable, frozen))
         half = _as_arrays(selected_half(outline, picks))
-        return FilteredState(inner.init(half), _Carried.of(selection_of(outline, picks)))
+        return FilteredState(inner.init(half), _Carried.of(selection_of(outline, picks), half))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
-        trained: _Carried = state.trained
+        if not isinstance(state, FilteredState):
+            raise TypeError(
+                f"Expected the state that this optimiser's `init` gave, not {describe(state)}."
+            )
+        trained = state.trained
         grads, picks = trained.align(updates, "gradients")
-        half = selected_half(grads, picks)
         selected = None
         if params is not None:
             model = trained.align(params, "parameters")
-            selected = _as_arrays(selected_half(*model))
-            # A gradient may have one `None` for a whole frozen subtree; the state has them all.
-            half = jax.tree.unflatten(jax.tree.structure(selected), jax.tree.leaves(half))
+            selected = trained.half(*model)
             for name in extra_args.keys() & {"value_fn", "obj_fn"}:
                 extra_args[name] = _of_half(extra_args[name], other_half(*model))
         if extra_args.get("grad") is not None:
-            extra_args["grad"] = trained.half(extra_args["grad"], "`grad` values")
+            extra_args["grad"] = trained.half(*trained.align(extra_args["grad"], "`grad` values"))
+        half = trained.half(grads, picks)
         steps, inner_state = inner.update(half, state.inner_state, selected, **extra_args)
         return _spread(steps, grads, picks), FilteredState(inner_state, trained)
 
@@ -144,7 +150,7 @@ def _of_half(function: Callable[..., Any], rest: PyTree) -> Callable[..., Any]:
     # Optax reads the signature to decide which extra arguments to pass on.
     @functools.wraps(function)
     def of_half(selected: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        return function(combine(selected, rest), *args, **kwargs)
+        return function(combine(rest, selected), *args, **kwargs)
 
     return of_half
 

@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from treefreeze._selection.resolve import resolve
 from treefreeze._specs.spec import Spec
 from treefreeze._trees.flatten import flatten
@@ -40,20 +38,23 @@ def leaf_names(fun: Callable[..., Any], call: Call) -> list[str]:
 
 def traced_numbers(fun: Callable[..., Any], call: Call, spec: Spec) -> tuple[int, ...]:
     """The positions, among a call's leaves, of the Python numbers that `spec` selects."""
-    # Defaults are included so that naming an argument that this call omits is no typo.
+    # To name an argument that this call omits, or gives as None, is no typo.
     named = by_name(fun, call, defaults=True)
+    named = {name: "None" if value is None else value for name, value in named.items()}
     outline = Outline(named)
     facts = zip(_positions(fun, call, named), outline.leaves, resolve(outline, spec), strict=True)
     return tuple(p for p, leaf, pick in facts if p >= 0 and pick is True and is_number(leaf))
 
 
 def _positions(fun: Callable[..., Any], call: Call, named: dict[str, Any]) -> list[int]:
-    """For each leaf of `named`, its position among the call's leaves; -1 for a default."""
+    """For each leaf of `named`, its position among the call's leaves; -1 if it is not there."""
     leaves, treedef = flatten(call)
     passed = by_name(fun, treedef.unflatten(range(len(leaves))))
-    return jax.tree.leaves(
-        {name: passed.get(name, [-1] * len(flatten(value)[0])) for name, value in named.items()}
-    )
+    return [
+        position
+        for name, value in sorted(named.items())
+        for position in flatten(passed.get(name))[0] or [-1] * len(flatten(value)[0])
+    ]
 
 
 def first_by_position(fun: Callable[..., Any], call: Call) -> Call:

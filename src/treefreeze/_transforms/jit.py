@@ -60,15 +60,17 @@ class Jitted(Wrapper, Generic[_P, _T]):
 
     def lower(self, /, *args: _P.args, **kwargs: _P.kwargs) -> "Lowered":
         """Lower the function for these arguments, whose arrays may be `jax.ShapeDtypeStruct`s."""
-        program, arrays, _ = self._find((args, kwargs))
+        program, arrays, _ = self._find((args, kwargs), abstract=True)
         return Lowered(program.run(program.jitted.lower, self.__wrapped__, arrays), self, program)
 
-    def _find(self, call: Call) -> tuple[Program, tuple[Any, ...], list[Any]]:
+    def _find(
+        self, call: Call, abstract: bool = False
+    ) -> tuple[Program, tuple[Any, ...], list[Any]]:
         fun, options = self.__wrapped__, self._options
         if options.donation.first != options.donation.others:
             call = first_by_position(fun, call)
         programs, own = self._fixed or programs_of(fun, options, options.trace)
-        program, arrays, leaves = programs.find(fun, call, self._build)
+        program, arrays, leaves = programs.find(fun, call, self._build, abstract)
         return (program, arrays + own, [*leaves, *own]) if own else (program, arrays, leaves)
 
     @functools.cached_property
@@ -144,7 +146,7 @@ def filter_jit(
     *, donate: _Donate = "none", trace: SpecLike = False, **jit_kwargs: Any
 ) -> Callable[[Callable[_P, _T]], Jitted[_P, _T]]: ...
 def filter_jit(
-    fun: Any = None, *, donate: str = "none", trace: SpecLike = False, **jit_kwargs: Any
+    fun: Any = None, *, donate: Any = "none", trace: SpecLike = False, **jit_kwargs: Any
 ) -> Any:
     """Compile a function. Arrays are traced, and every other leaf is static.
 

@@ -10,8 +10,8 @@ from treefreeze._errors import listed, quoted, warn
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, leaf_names, traced_numbers
 from treefreeze._transforms.statics import Layout, layout_of
-from treefreeze._trees.flatten import TreeDef, flatten, replaced
-from treefreeze._trees.leaves import describe, is_number
+from treefreeze._trees.flatten import MAX_DEPTH, TreeDef, flatten, replaced
+from treefreeze._trees.leaves import describe, is_array, is_number
 
 _Program = TypeVar("_Program")
 
@@ -43,20 +43,32 @@ class Programs(Generic[_Program]):
         self._numbers: dict[Any, tuple[int, ...]] = {}
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)
         self._blamed: set[str] = set()
+        self._is_large = False
 
     def find(
-        self, fun: Callable[..., Any], call: Call, build: Callable[[Template], _Program]
+        self,
+        fun: Callable[..., Any],
+        call: Call,
+        build: Callable[[Template], _Program],
+        abstract: bool = False,
     ) -> tuple[_Program, tuple[Any, ...], list[Any]]:
-        """The program for a call, built if it is new; the call's arrays; and all of its leaves."""
-        # The guard against cycles costs a tenth of a call, so only the first has it.
-        leaves, treedef = jtu.default_registry.flatten(call) if self._programs else flatten(call)
-        layout = layout_of(leaves)
+        """The program for a call, built if it is new; the call's arrays; and all of its leaves.
+
+        With `abstract`, a `ShapeDtypeStruct` stands for an array. Otherwise it is static.
+        """
+        # On a large tree the guard against cycles would double a call's cost. It has passed once.
+        leaves, treedef = jtu.default_registry.flatten(call) if self._is_large else flatten(call)
+        layout, numbers = layout_of(leaves), ()
         if self._trace is not None:
             if (numbers := self._numbers.get((treedef, layout.key))) is None:
                 numbers = self._numbers[treedef, layout.key] = traced_numbers(
                     fun, call, self._trace
                 )
             layout = layout_of(leaves, numbers)
+        if abstract:
+            layout = layout_of(
+                leaves, (*numbers, *(p for p in layout.static if is_array(leaves[p])))
+            )
         key = treedef, layout.key, layout.statics(leaves)
         try:
             program = self._programs.get(key)
@@ -64,6 +76,7 @@ class Programs(Generic[_Program]):
             refuse_unhashable(layout, leaves, leaf_names(fun, call))
         if program is None:
             self._count_compilation(fun, call, key, layout, leaves)
+            self._is_large = treedef.num_nodes >= MAX_DEPTH
             if len(self._programs) >= _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = build(Template(leaves, treedef, layout))

@@ -12,6 +12,8 @@ from treefreeze._trees.flatten import flatten
 from treefreeze._trees.outline import Outline
 
 _SHARED: dict[Any, Programs[Any]] = {}
+# A function that a pytree holds in a static field, as a `Partial` does, cannot be seen to die.
+_MAX_SHARED = 1024
 
 
 def programs_of(
@@ -29,6 +31,8 @@ def programs_of(
     except TypeError:
         refuse_unhashable(layout, leaves, Outline({"fun": fun}).names)
     if programs is None:
+        if len(_SHARED) >= _MAX_SHARED:
+            _SHARED.pop(next(iter(_SHARED)), None)
         programs = _SHARED[key] = Programs(trace)
         for parts in mortals:
             for part in parts:

@@ -1,6 +1,7 @@
 """One jitted program: a flat function of arrays, and the recipe that rebuilds its result."""
 
 import contextvars
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 from treefreeze._transforms.arguments import by_name
 from treefreeze._transforms.mutation import watch
 from treefreeze._transforms.programs import Template
-from treefreeze._transforms.statics import picker
-from treefreeze._trees.flatten import extract, flatten
-from treefreeze._trees.leaves import is_array, is_traced
+from treefreeze._transforms.statics import is_dynamic, picker
+from treefreeze._trees.flatten import TreeDef, extract, flatten
+from treefreeze._trees.leaves import is_too_wide
 
 # A program is shared by equal functions and must keep none alive, so it borrows its caller's.
 CALLER: contextvars.ContextVar[Callable[..., Any]] = contextvars.ContextVar("CALLER")
@@ -38,22 +39,25 @@ DONATIONS = {
 class Recipe:
     """Where each leaf of a result comes from: compiled code, the call's inputs, or the trace."""
 
-    def __init__(self, result: Any, inputs: dict[int, int], input_count: int) -> None:
-        """`inputs` maps the `id` of each input that can be handed back as it is to its position."""
-        leaves, self._treedef = flatten(result)
-        self._constants = [x for x in leaves if id(x) not in inputs and not _is_computed(x)]
-        constants = iter(range(input_count, input_count + len(self._constants)))
-        computed = iter(range(input_count + len(self._constants), input_count + len(leaves)))
-        self._pick = picker(
-            [
-                inputs[id(x)]
-                if id(x) in inputs
-                else next(computed if _is_computed(x) else constants)
-                for x in leaves
-            ]
-        )
+    def __init__(
+        self, treedef: TreeDef, order: list[int], constants: list[Any], moved: dict[int, int]
+    ) -> None:
+        """Describe a result.
+
+        Args:
+            treedef: Its structure.
+            order: Each leaf's position among the inputs, the constants and the computed arrays.
+            constants: The static leaves that are not inputs.
+            moved: For each computed array that is just a donated input, that input's position.
+        """
+        self._treedef, self._pick = treedef, picker(order)
+        self._constants, self._moved = constants, moved
 
     def cook(self, inputs: list[Any], computed: list[Any]) -> Any:
+        for output, position in self._moved.items():
+            # Donation does not consume a NumPy array, and the device's copy of it was rounded.
+            if is_too_wide(inputs[position]):
+                computed[output] = inputs[position]
         return self._treedef.unflatten(self._pick(inputs + self._constants + computed))
 
 
@@ -61,14 +65,18 @@ def split_result(
     result: Any, inputs: Sequence[Any] = (), donated: Sequence[Any] = ()
 ) -> tuple[list[Any], Recipe]:
     """The arrays that compiled code must return for `result`, and the recipe for the rest."""
-    gone = set(map(id, donated))
-    known = {id(x): position for position, x in enumerate(inputs) if id(x) not in gone}
-    computed = [x for x in flatten(result)[0] if id(x) not in known and _is_computed(x)]
-    return computed, Recipe(result, known, len(inputs))
-
-
-def _is_computed(leaf: Any) -> bool:
-    return is_traced(leaf) or (is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct))
+    leaves, treedef = flatten(result)
+    given = {id(x): position for position, x in enumerate(inputs)}
+    kept = given.keys() - set(map(id, donated))
+    constants = [x for x in leaves if id(x) not in kept and not is_dynamic(x)]
+    computed = [x for x in leaves if id(x) not in kept and is_dynamic(x)]
+    constant, output = itertools.count(len(inputs)), itertools.count(len(inputs) + len(constants))
+    order = [
+        given[id(x)] if id(x) in kept else next(output if is_dynamic(x) else constant)
+        for x in leaves
+    ]
+    moved = {i: given[id(x)] for i, x in enumerate(computed) if id(x) in given}
+    return computed, Recipe(treedef, order, constants, moved)
 
 
 class Program:
@@ -84,7 +92,7 @@ class Program:
         donated = [i for i, flag in enumerate(flags + [donation.others] * own) if flag]
 
         def flat(*arrays: Any) -> tuple[list[Any], Recipe]:
-            fun = extract(CALLER.get(), is_array)[1](arrays[count:])
+            fun = extract(CALLER.get(), is_dynamic)[1](arrays[count:])
             leaves = template.leaves(arrays[:count])
             args, kwargs = call = template.treedef.unflatten(leaves)
             check_mutation = watch({"self": fun, **by_name(fun, call)}, "filter_jit")

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from treefreeze._trees.leaves import NUMPY, is_array, is_traced
@@ -15,6 +16,11 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda items: tuple([items[position] for position in positions])
+
+
+def is_dynamic(leaf: Any) -> bool:
+    """Whether compiled code takes or returns this leaf. A `ShapeDtypeStruct` has no values."""
+    return is_traced(leaf) or (is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct))
 
 
 class Layout:
@@ -29,7 +35,7 @@ class Layout:
 
     def __init__(self, leaves: Sequence[Any], numbers: Sequence[int]) -> None:
         also = set(numbers)
-        flags = [is_array(x) or is_traced(x) or p in also for p, x in enumerate(leaves)]
+        flags = [is_dynamic(x) or p in also for p, x in enumerate(leaves)]
         self.traced = [position for position, flag in enumerate(flags) if flag]
         self.static = [position for position, flag in enumerate(flags) if not flag]
         self.arrays = picker(self.traced)
@@ -50,7 +56,7 @@ _MAX_LAYOUTS = 1024
 
 
 def layout_of(leaves: Sequence[Any], numbers: tuple[int, ...] = ()) -> Layout:
-    """The layout in which arrays are traced, and the Python numbers at positions `numbers`."""
+    """The layout in which arrays are traced, and the leaves at positions `numbers` too."""
     kinds = tuple(map(type, leaves))
     if (layout := _LAYOUTS.get((kinds, numbers))) is not None:
         return layout

@@ -22,7 +22,7 @@ class Wrapper:
 
     keeps_return_type: ClassVar[bool] = True
 
-    def __init__(self, fun: Callable[..., Any], options: Hashable = None) -> None:
+    def __init__(self, fun: Any, options: Hashable = None) -> None:
         if not callable(fun):
             raise TypeError(
                 f"Expected a function to wrap, not {type(fun).__name__}. Options go by keyword."
@@ -44,6 +44,12 @@ class Wrapper:
         self._options: Any = options
         source = fun if hasattr(fun, "__name__") else type(fun)
         vars(self).update({name: getattr(source, name, None) for name in _COPIED})
+        vars(self)["__qualname__"] = getattr(source, "__qualname__", source.__name__)
+
+    @property
+    def __globals__(self) -> dict[str, Any]:
+        """Where `jaxtyped` and `typing` look up the names in annotations."""
+        return _globals_of(self.__wrapped__)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -95,6 +101,10 @@ class _Method:
         return inspect.signature(functools.partial(self.__func__, self.__self__))
 
     @property
+    def __globals__(self) -> dict[str, Any]:
+        return _globals_of(self.__func__)
+
+    @property
     def lower(self) -> Callable[..., Any]:
         return functools.partial(self.__func__.lower, self.__self__)
 
@@ -104,6 +114,12 @@ class _Method:
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "_Method":
         return cls(*children)
+
+
+def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
+    inner = inspect.unwrap(fun)
+    source = inner if hasattr(inner, "__globals__") else type(inner).__call__
+    return getattr(source, "__globals__", {})
 
 
 def _expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:

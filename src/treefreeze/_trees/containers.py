@@ -3,6 +3,7 @@
 Flax is looked up in `sys.modules`: if the user has not imported it, no tree holds its types.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,11 +16,16 @@ from treefreeze._trees.flatten import flatten
 LINEN_PARAMETERS = "params"
 LINEN_STATISTICS = "batch_stats"
 _LINEN_STATE = (LINEN_STATISTICS, "cache")
+_EQUINOX_STATE = (eqx.nn.State, eqx.nn.StateIndex)
 
 
 def _nnx_types(*names: str) -> tuple[type, ...]:
-    nnx = sys.modules.get("flax.nnx")
-    return tuple(getattr(nnx, name) for name in names) if nnx else ()
+    return _imported_nnx_types(names) if "flax.nnx" in sys.modules else ()
+
+
+@functools.cache
+def _imported_nnx_types(names: tuple[str, ...]) -> tuple[type, ...]:
+    return tuple(getattr(sys.modules["flax.nnx"], name) for name in names)
 
 
 def is_nnx_variable(value: Any) -> bool:
@@ -33,6 +39,11 @@ def is_nnx_statistic(value: Any) -> bool:
 def is_nnx_object(value: Any) -> bool:
     """Whether this is a container that model code changes in place."""
     return issubclass(type(value), _nnx_types("Variable", "Pytree"))
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether this container's children are in an order that a negative index can count."""
+    return issubclass(type(value), (list, tuple, *_nnx_types("List")))
 
 
 def nnx_objects(tree: PyTree) -> list[Any]:
@@ -49,7 +60,7 @@ def holds_hyperparameters(value: Any) -> bool:
 
 def is_state(value: Any, label: str | None, parent: Any) -> bool:
     """Whether `value`, found under `label` in `parent`, holds a layer's running state."""
-    if isinstance(value, eqx.nn.State | eqx.nn.StateIndex):
+    if isinstance(value, _EQUINOX_STATE):
         return True
     if is_nnx_variable(value):
         return not issubclass(type(value), _nnx_types("Param"))

@@ -24,13 +24,14 @@ def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
     Catching JAX's own overflow is too late: it can use up all memory, or leave Python unable to
     call a function. So the walk is cut short from inside, by calling every further node a leaf.
     """
-    if is_leaf is None:
-        # A small tree cannot be too deep, and its nodes can be counted without running Python.
-        budget = itertools.repeat(False, MAX_DEPTH)
-        is_spent = functools.partial(next, itertools.chain(budget, itertools.repeat(True)))
-        flat = jtu.default_registry.flatten(tree, is_spent)
-        if operator.length_hint(budget):
-            return flat
+    # A small tree cannot be too deep, and its nodes can be counted without running Python.
+    budget = itertools.repeat(False, MAX_DEPTH)
+    is_spent = functools.partial(next, itertools.chain(budget, itertools.repeat(True)))
+    flat = jtu.default_registry.flatten(
+        tree, is_spent if is_leaf is None else lambda node: is_spent() or bool(is_leaf(node))
+    )
+    if operator.length_hint(budget):
+        return flat
     too_deep = False
 
     def stop(path: Any, node: Any) -> bool:
@@ -64,7 +65,7 @@ def key_value(key: Any) -> Any:
         return key.name
     if isinstance(key, jtu.SequenceKey):
         return key.idx
-    return key.key if isinstance(key, jtu.DictKey | jtu.FlattenedIndexKey) else key
+    return key.key if isinstance(key, (jtu.DictKey, jtu.FlattenedIndexKey)) else key
 
 
 def replaced(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
