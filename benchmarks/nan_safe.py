@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from timing import duration, print_machine, side_by_side, verdict
 
-from treefreeze._transforms.nan_safe import nan_safe
+from treefreeze import nan_safe
 
 TARGET = 1.3
 

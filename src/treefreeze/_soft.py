@@ -1,6 +1,7 @@
 """Indexing at real-valued positions, with a derivative with respect to the position."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -140,16 +141,25 @@ def _apply(
     axis %= array.ndim
     dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.result_type(float)
     # Half precision cannot tell positions apart beyond a few hundred.
-    working = np.promote_types(dtype if jnp.finfo(dtype).bits >= 32 else np.float32, np.float32)
-    array = array.astype(working)
+    working = dtype if jnp.finfo(dtype).bits >= 32 else np.float32
     shape = (*array.shape[:axis], *index.shape, *array.shape[axis + 1 :])
     values = tuple(_broadcast(value, shape, working) for value in values)
+    index = index.astype(np.float64 if index.dtype == np.float64 else np.finfo(working).dtype)
 
-    soft, hard = _windows(index, width, array, axis)
+    radius = array.shape[axis]
+    if not is_traced(width):  # Leave out the elements whose weight is below the rounding error.
+        reach = float(width) * math.sqrt(-2 * math.log(np.finfo(index.dtype).eps))
+        radius = max(1, math.ceil(min(reach, radius)))
+    arrays = array.astype(working), index, jnp.asarray(width).astype(index.dtype), values
+    return _run(operation, axis, radius, bool(exact), *arrays).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=range(4))
+def _run(operation: Callable[..., Any], axis: int, radius: int, exact: bool, *arrays: Any) -> Any:
+    array, index, width, values = arrays
+    soft, hard = _windows(index[..., None], width, radius, array.shape[axis], axis)
     result = operation(array, soft, *values)
-    if exact:
-        result = borrow_slope(operation(array, hard, *values), result)
-    return result.astype(dtype)
+    return borrow_slope(operation(array, hard, *values), result) if exact else result
 
 
 def _broadcast(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -165,27 +175,19 @@ def _broadcast(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
         ) from None
 
 
-def _windows(index: Any, width: Any, array: Any, axis: int) -> tuple[_Window, _Window]:
+def _windows(index: Any, width: Any, radius: int, length: int, axis: int) -> tuple[_Window, ...]:
     """The Gaussian window around each position, and the window of its nearest element alone."""
-    length = array.shape[axis]
-    dtype = np.float64 if index.dtype == np.float64 else jnp.finfo(array.dtype).dtype
-    index = index.astype(dtype)[..., None]
     nearest = jnp.clip(jnp.round(index).clip(0, length).astype(int), 0, length - 1)
-    offset = jnp.clip(index - nearest.astype(dtype), -_FARTHEST, _FARTHEST)
-
-    radius = length
-    if not is_traced(width):  # Leave out the elements whose weight is below the rounding error.
-        reach = float(width) * math.sqrt(-2 * math.log(jnp.finfo(dtype).eps))
-        radius = max(1, math.ceil(min(reach, length)))
+    offset = jnp.clip(index - nearest.astype(index.dtype), -_FARTHEST, _FARTHEST)
     size = min(length, 2 * radius + 1)
     steps = jnp.expand_dims(jnp.arange(size), range(index.ndim - 1))
     places = jnp.clip(nearest - radius, 0, length - size) + steps
 
     # This is -(place - index)**2 / 2, less its value at the nearest element. That keeps the
     # precision, and stays finite, however far outside the array the index lies.
-    distance = (places - nearest).astype(dtype)
+    distance = (places - nearest).astype(index.dtype)
     closeness = distance * (offset - distance / 2)
-    sharpness = jnp.maximum(jnp.abs(jnp.asarray(width).astype(dtype)), _NARROWEST) ** -2
+    sharpness = jnp.maximum(jnp.abs(width), _NARROWEST) ** -2
     weights = jax.nn.softmax(closeness * sharpness, axis=-1)
     whole = jnp.where(jnp.isnan(index), index, 1)
     return _Window(places, weights, axis), _Window(nearest, whole, axis)

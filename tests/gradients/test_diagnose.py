@@ -10,8 +10,7 @@ from gradients import singular
 from jax import lax
 
 import treefreeze as tfz
-from treefreeze._reports.diagnose import diagnose
-from treefreeze._transforms.nan_safe import nan_safe
+from treefreeze import diagnose, nan_safe
 
 
 def line_of(fun, text):

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import example, given, settings
+from gradients import quick
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax import lax
 from jax.scipy import special
 
-from treefreeze._transforms.nan_safe import nan_safe
+from treefreeze import nan_safe
 
 KEEP = np.array([True, False, True, True])
 MATRIX = np.array([[1, 2, -1, 0.5], [0.5, -1, 1, 2], [2, 1, 0.5, -1], [-1, 0.5, 2, 1]]) / 2
@@ -117,7 +118,7 @@ def check(program):
     """Assert the laws at every point, and return how many slopes were repaired."""
     outputs = np.arange(len(POINTS)) % 4
     with jax.enable_x64():
-        run = jax.jit(jax.vmap(lambda x, output: measure(build(program), x, output)))
+        run = quick.jit(jax.vmap(lambda x, output: measure(build(program), x, output)))
         (value, plain), (same, safe), differences = jax.device_get(run(POINTS, outputs))
 
     np.testing.assert_allclose(same, value, rtol=1e-9, atol=1e-9)
@@ -137,7 +138,6 @@ def check(program):
     return repaired.sum()
 
 
-@settings(max_examples=50)
 @given(programs)
 @example([("cbrt", "plain", 0), ("cube", "scan", 0), ("gather", "plain", 0)])
 @example([("sqrt", "loop", 0), ("relu", "plain", 0), ("maximum", "cond", 0)])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from gradients import quick
 from gradients.singular import DISCARDED, REACHING
 from jax import lax
 from jax.experimental import checkify, io_callback
@@ -14,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
-from treefreeze._transforms.nan_safe import nan_safe
+from treefreeze import nan_safe
 
 X = np.array([-1.0, 0.0, 4.0], np.float32)
 SLOPES = [0, 0, 0.25]
@@ -75,7 +76,7 @@ def test_a_singularity_that_reaches_the_output_stays_visible(case):
 )
 @pytest.mark.parametrize("x", [0.0, -1.0], ids=["tie", "nan"])
 def test_a_tie_or_a_nan_that_wins_is_not_discarded(choose, x):
-    slope = jax.grad(nan_safe(lambda x: choose(jnp.stack([jnp.sqrt(x), 0.0]))))(x)
+    slope = quick.jit(jax.grad(nan_safe(lambda x: choose(jnp.stack([jnp.sqrt(x), 0.0])))))(x)
     assert not np.isfinite(slope)
 
 
@@ -119,15 +120,16 @@ def inside_custom_rule(fun):
 )
 def test_it_works_inside_other_transforms(wrap):
     assert_array_equal(jax.grad(wrap(nan_safe(roots)))(X), SLOPES)
-    assert_array_equal(jax.vmap(jax.grad(wrap(nan_safe(roots))))(X[None]), [SLOPES])
+    assert_array_equal(quick.jit(jax.vmap(jax.grad(wrap(nan_safe(roots)))))(X[None]), [SLOPES])
 
 
 def test_jacobians_and_hessians_are_repaired():
     fun = nan_safe(lambda x: jnp.where(x > 0, jnp.sqrt(x), x))
     for jacobian in (jax.jacrev, jax.jacfwd):
-        assert_array_equal(jacobian(fun)(X), np.diag([1, 1, 0.25]))
+        assert_array_equal(quick.jit(jacobian(fun))(X), np.diag([1, 1, 0.25]))
         for outer in (jax.jacrev, jax.jacfwd):
-            assert_allclose(outer(jacobian(nan_safe(roots)))(X), np.diag([0, 0, -1 / 32]))
+            hessian = quick.jit(outer(jacobian(nan_safe(roots))))
+            assert_allclose(hessian(X), np.diag([0, 0, -1 / 32]))
 
 
 def test_a_mixed_derivative_is_repaired_in_the_outer_variable_too():
@@ -187,7 +189,7 @@ def test_a_custom_rule_decides_which_inputs_matter(custom):
     def fun(x):
         return custom(jnp.exp(x))[2] ** 2
 
-    assert_allclose(jax.grad(nan_safe(fun))(X), jax.grad(fun)(X), rtol=1e-6)
+    assert_allclose(*quick.jit(lambda: [jax.grad(f)(X) for f in (nan_safe(fun), fun)])(), rtol=1e-6)
 
 
 def test_what_a_custom_rule_discards_is_repaired_though_its_body_keeps_it():
@@ -327,7 +329,7 @@ def test_every_precision_works_under_strict_promotion(dtype):
         return jax.nn.relu(jnp.cumprod(y[::-1], 0)[0].real).max()
 
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        slope = jax.grad(nan_safe(fun))(jnp.asarray(X, dtype))
+        slope = quick.jit(jax.grad(nan_safe(fun)))(jnp.asarray(X, dtype))
         assert slope.dtype == dtype
     assert_array_equal(np.asarray(slope, complex), SLOPES)
 
@@ -340,7 +342,7 @@ def test_sharded_arrays_keep_their_sharding(axis_type):
         return jnp.where(x[:, :1] > 0, y, 0).sum()
 
     x, w = np.tile(np.float32([[-1, -1], [4, 1]]), (4, 1)), np.float32([[1, 2], [3, 1]])
-    expected = jax.grad(nan_safe(fun))(x, w)
+    expected = quick.jit(jax.grad(nan_safe(fun)))(x, w)
     with jax.set_mesh(mesh := jax.make_mesh((8,), ("rows",), (axis_type,))):
         x = jax.device_put(x, NamedSharding(mesh, P("rows")))
         slope = jax.jit(jax.grad(nan_safe(fun)))(x, w)

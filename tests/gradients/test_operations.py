@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gradients import quick
 from jax import lax
 from jax.scipy import linalg, special
 
-from treefreeze._transforms.nan_safe import nan_safe
+from treefreeze import nan_safe
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(0.2, 0.8, (3, 4)).astype(np.float32)
@@ -159,7 +160,7 @@ def assert_close(got, want, tolerance=2e-4):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_discarded_nan_leaves_the_gradient_of_the_harmless_twin(program):
-    @jax.jit
+    @quick.jit
     def gradients(params):
         broken, twin = loss(program, -1), loss(program, 0)
         return [jax.value_and_grad(f)(params) for f in (broken, nan_safe(broken), twin)]
@@ -180,5 +181,5 @@ def test_second_derivatives_are_repaired_in_every_order_of_modes(program):
 
         return jax.grad(slope)((X, W)), jax.jvp(jax.grad(fun), ((X, W),), ((X, W),))[1]
 
-    got = jax.jit(lambda: curvatures(nan_safe(loss(program, -1))))()
-    assert_close(got, jax.jit(lambda: curvatures(loss(program, 0)))(), 1e-3)
+    got = quick.jit(lambda: curvatures(nan_safe(loss(program, -1))))()
+    assert_close(got, quick.jit(lambda: curvatures(loss(program, 0)))(), 1e-3)
