@@ -63,18 +63,15 @@ def load(
     result = list(map(numeric, outline.leaves))
     aliases, unflatten = shared_variables(like)
     matches = names.match(outline, stored)
-    problems = _unmatched(outline, matches, strict)
-    parts, misfits = collections.defaultdict(list), []
+    parts = collections.defaultdict(list)
     for name, positions in matches.items():
         if len(positions) == 1:
-            position, part = aliases.get(positions[0], positions[0]), stored[name]
-            parts[position].append(part)
-            if problem := misfit(part.value, result[position], part.region):
-                misfits.append(f"{quoted(name)}: {problem}.")
-    problems += misfits[:_SHOWN]
-    if len(misfits) > _SHOWN:
-        problems.append(f"{len(misfits) - _SHOWN:,} more leaves have the wrong shape or dtype.")
-    problems += _uncovered(outline, require, parts, aliases)
+            parts[aliases.get(positions[0], positions[0])].append(stored[name])
+    problems = [
+        *_unmatched(outline, matches, strict),
+        *_misfits(result, parts),
+        *_uncovered(outline, require, parts, aliases),
+    ]
     if not problems:
         for position, own in parts.items():
             for part in own:
@@ -96,7 +93,7 @@ def _read(file: archive.File) -> dict[str, _Stored]:
                 raise ValueError(f"its indices call for values of shape {region.packed_shape}")
         except ValueError as error:
             raise archive.damaged(file, f"for {quoted(name)}, {error}") from None
-    stored = {name: _Stored(name, value, regions.get(name)) for name, value in entries.items()}
+    stored = {name: _Stored(name, entries[name], regions.get(name)) for name in sorted(entries)}
     for name, first in archive.json_object(file, metadata, TIES).items():
         if name in stored or not isinstance(first, str) or first not in stored:
             raise archive.damaged(file, f"{quoted(name)} cannot be tied to {first!r}")
@@ -112,12 +109,23 @@ def _unmatched(outline: Outline, matches: dict[str, list[int]], strict: bool) ->
     if strict and unknown:
         matched = {position for positions in matches.values() for position in positions}
         spare = [name for position, name in enumerate(outline.names) if position not in matched]
-        shown = [names.with_hint(unknown[0], spare), *map(quoted, unknown[1:])]
-        problems.append(
-            f"In the file, but not in the tree: {listed(shown, _SHOWN)}. "
-            "To skip such names, pass strict=False."
-        )
+        shown = listed([names.with_hint(unknown[0], spare), *map(quoted, unknown[1:])], _SHOWN)
+        remedy = "To skip such names, pass strict=False."
+        problems.append(f"In the file, but not in the tree: {shown}. {remedy}")
     return problems
+
+
+def _misfits(tree_leaves: list[Any], parts: dict[int, list[_Stored]]) -> list[str]:
+    lines = [
+        f"{quoted(part.name)}: {problem}."
+        for position in sorted(parts)
+        for part in parts[position]
+        if (problem := misfit(part.value, tree_leaves[position], part.region))
+    ]
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"And {len(lines) - _SHOWN:,} more like these."]
+    remedy = "Nothing is cast or reshaped. Load into the stored shapes and dtypes, then convert."
+    return [*lines, remedy] if lines else []
 
 
 def _uncovered(

@@ -64,7 +64,7 @@ def decode(tensor: np.ndarray, tag: str | None) -> Any:
     try:
         match tag.split(":"), tensor.dtype.name, tensor.shape:
             case ["key", implementation], "uint32", _:
-                return jax.random.wrap_key_data(tensor, impl=implementation)
+                return jax.random.wrap_key_data(jnp.asarray(tensor), impl=implementation)
             case ["python", "bool" | "int" | "float"], "bool" | "int64" | "float64", ():
                 return tensor.item()
             case ["python", "int"], "uint8", (_,):
@@ -72,7 +72,8 @@ def decode(tensor: np.ndarray, tag: str | None) -> Any:
             case ["python", "complex"], "float64", (2,):
                 return complex(*tensor)
             case ["bytes", dtype], "uint8", (*shape, _) if re.fullmatch(r"[a-z]+\d\w*", dtype):
-                return tensor.view(dtype).reshape(shape)
+                if leaves.is_array(array := tensor.view(dtype).reshape(shape)):
+                    return array
     except (TypeError, ValueError) as error:
         raise ValueError(f"its type is {tag!r}, which cannot be read here: {error}") from None
     raise ValueError(f"{leaves.describe(tensor)} cannot stand for the type {tag!r}")
