@@ -45,7 +45,7 @@ def _looks_like_a_mask(entry: Entry) -> bool:
         and leaf.is_fully_addressable
     ):
         values = np.asarray(leaf)
-        return 0 < np.count_nonzero(values) == np.count_nonzero(values == 1) < values.size
+        return bool(0 < np.count_nonzero(values) == np.count_nonzero(values == 1) < values.size)
     return shape[:-2] == (1, 1)
 
 

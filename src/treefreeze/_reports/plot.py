@@ -71,7 +71,8 @@ def plot(
     )
     top = figure
     if masks:
-        top, bottom = np.ravel(figure.subfigures(2, height_ratios=heights))
+        grid = figure.add_gridspec(2, height_ratios=heights)
+        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         _draw_masks(bottom, masks, image_rows)
     totals = headline(sum(row.trainable for row in rows), sum(row.frozen for row in rows))
     top.suptitle(totals, fontsize=11, fontweight="bold", **_LITERAL)

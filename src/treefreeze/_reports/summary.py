@@ -24,7 +24,7 @@ _COLUMNS: dict[str, Any] = {
     "dtype": "left",
     "elements": "right",
     "trainable": "right",
-    "share": "right",
+    "of total": "right",
     "why not all": "left",
 }
 # Only a rule under the heading, and in ASCII, which every log file and console can take.
@@ -99,8 +99,8 @@ def summary(
 ) -> Summary:
     """A table of what trains in a tree, and why the rest does not.
 
-    Print it, or leave it as a notebook cell's value. The "share" column is each row's part of all
-    that trains, so a leaf that was selected by mistake stands out. Notes below the table flag
+    Print it, or leave it as a notebook cell's value. The "of total" column is each row's part of
+    all that trains, so a leaf that was selected by mistake stands out. Notes below the table flag
     attention masks that would train, arrays that stand at two places, and containers that JAX
     cannot see into.
 
@@ -117,11 +117,11 @@ def summary(
     Example:
         >>> tree = {"bias": jnp.zeros(4), "steps": 0, "table": jnp.zeros((100, 4))}
         >>> tfz.summary(tree, frozen=tfz.path("table") & tfz.index[:-8])
-        name   shape     dtype    elements  trainable  share  why not all
-        ...
-        bias   (4,)      float32         4          4  11.1%
-        steps            int             1          -         an integer
-        table  (100, 4)  float32       400         32  88.9%  only [92:, :]; rest frozen
+        name   shape     dtype    elements  trainable  of total  why not all
+        -----------------------------------------------------------------------------------
+        bias   (4,)      float32         4          4     11.1%
+        steps            int             1          -            an integer
+        table  (100, 4)  float32       400         32     88.9%  only [92:, :]; rest frozen
         36 of 404 parameter elements train (8.9%), leaving 368 frozen.
     """
     entries = census(tree, trainable, frozen)
