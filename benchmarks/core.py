@@ -86,13 +86,15 @@ def peak_bytes(fun):
     return peak
 
 
-def best_time(fun, repeats=5):
+def best_time(fun, calls):
+    """The least time per call. Give a small job more calls, so that it too pays for collection."""
     times = []
-    for _ in range(repeats):
+    for _ in range(3):
         gc.collect()
         start = time.process_time()
-        fun()
-        times.append(time.process_time() - start)
+        for _ in range(calls):
+            fun()
+        times.append((time.process_time() - start) / calls)
     return min(times)
 
 
@@ -106,7 +108,7 @@ def scaling():
     ]
     for fun in (tfz.select, tfz.partition):
         jobs = [functools.partial(fun, tree, spec) for tree in trees]
-        (t0, t1), (m0, m1) = map(best_time, jobs), map(peak_bytes, jobs)
+        (t0, t1), (m0, m1) = map(best_time, jobs, (10, 1)), map(peak_bytes, jobs)
         print(
             f"  {fun.__name__:>9}  {duration(t0)} to {duration(t1)} ({t1 / t0:.1f} times)  "
             f"{m0 / 1e6:.1f} MB to {m1 / 1e6:.1f} MB ({m1 / m0:.1f} times)  "

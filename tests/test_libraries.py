@@ -241,7 +241,7 @@ def test_nnx_variables_are_selected_by_name_type_and_place(spec, paths):
 
 def test_negative_index_counts_in_a_long_nnx_list():
     model = nnx.List([nnx.Param(jnp.zeros(i)) for i in range(12)])
-    assert tfz.select(model, "-1").size == 11
+    assert [tfz.select(model, f"-{i}").size for i in (1, 2, 3, 12)] == [11, 10, 9, 0]
 
 
 @pytest.mark.parametrize(

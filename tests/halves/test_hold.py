@@ -80,7 +80,8 @@ def test_pin_to_a_scalar_keeps_types_and_passes_over_what_is_no_number():
     key = jax.random.key(0)
     tree = [jnp.ones(2, jnp.bfloat16), jnp.ones(2, int), np.ones(1), 1.0, 1, "relu", key]
     expected = [jnp.zeros(2, jnp.bfloat16), jnp.zeros(2, int), np.zeros(1), 0.0, 0, "relu", key]
-    assert_same_bits(tfz.pin(tree, 0.0, True), expected)
+    for zero in (0.0, jnp.zeros(())):
+        assert_same_bits(tfz.pin(tree, zero, True), expected)
 
 
 def test_pin_keeps_float64_with_x64_off():

@@ -165,6 +165,11 @@ def test_halves_that_do_not_belong_together_are_an_error(choose, problem):
     assert '"w"' in str(caught.value)
 
 
+def test_halves_whose_static_fields_differ_are_an_error():
+    with pytest.raises(ValueError, match='at "0" its static fields differ'):
+        tfz.combine([strategies.Box(1.0, "train")], [strategies.Box(None, "eval")])
+
+
 def test_packing_with_a_traced_mask_points_to_select():
     with pytest.raises(tfz.SelectionError, match=r'(?s)"w" is traced.*select'):
         jax.jit(lambda tree: tfz.partition(tree, tfz.mask(lambda w: w > 1)))({"w": TABLE})

@@ -107,6 +107,11 @@ def test_missing_aux_is_explained(derivative):
         derivative(jnp.sum, has_aux=True)(X)
 
 
+def test_forgotten_has_aux_is_explained():
+    with pytest.raises(TypeError, match="pass has_aux=True"):
+        tfz.filter_grad(lambda x: (x.sum(), "run"))(X)
+
+
 def test_model_may_come_by_keyword_but_must_come():
     gradient = tfz.filter_grad(lambda model=1.0, a=2.0: model * a)
     assert gradient(a=3.0, model=1.0) == 3.0

@@ -80,6 +80,19 @@ def test_static_numbers_that_are_equal_but_differ_in_type_or_bits_are_told_apart
         assert_same_bits(scale(jnp.int8(100), factor), jnp.int8(100) * factor)
 
 
+def test_numbers_inside_a_static_record_are_told_apart_too():
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        factors: tuple
+
+    fun, traces = counted(lambda x, settings: x * settings.factors[0])
+    for factor in (2, 2.0, 0.0, -0.0, 2):
+        assert_same_bits(
+            tfz.filter_jit(fun)(jnp.int8(100), Settings((factor,))), jnp.int8(100) * factor
+        )
+    assert len(traces) == 4
+
+
 def test_string_arrays_are_compared_by_content():
     length = tfz.filter_jit(lambda names: jnp.array(len(names[0])))
     for dtype in (str, object):

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
+from treefreeze._trees.leaves import is_traced
+
 
 def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[Array, "..."]:
     """`move(where, *arrays)`, for a `move` that only copies elements among arrays of one dtype.
@@ -32,11 +34,11 @@ def sharded_like(model: Any, array: Any) -> Any:
     own, wanted = jax.typeof(array), jax.typeof(model)
     if own.shape != wanted.shape or own.sharding.spec == wanted.sharding.spec:
         return array
-    return (
-        jax.sharding.reshard(array, wanted.sharding)
-        if wanted.sharding.mesh.explicit_axes
-        else array
-    )
+    if not wanted.sharding.mesh.explicit_axes:
+        return array
+    if is_traced(model):
+        return jax.sharding.reshard(array, wanted.sharding)
+    return jax.device_put(array, model.sharding)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Shaped
 
-from treefreeze._elements.bits import move_exactly
+from treefreeze._elements.bits import move_exactly, sharded_like
 from treefreeze._trees.leaves import NUMPY, Shape, is_too_wide, is_traced
 
 
@@ -84,7 +84,7 @@ class Region(abc.ABC):
 
     def spread(self, values: Any, like: Any) -> Shaped[Array, "..."]:
         """Packed `values` in their places, among zeros that are laid out as `like` is."""
-        return self.put(jnp.zeros_like(like, values.dtype), values)
+        return self.put(sharded_like(like, jnp.zeros_like(like, values.dtype)), values)
 
     def _is_traced(self) -> bool:
         return any(map(is_traced, jax.tree.leaves(self)))

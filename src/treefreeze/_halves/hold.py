@@ -92,8 +92,10 @@ def _problem(leaf: Any, source: Any, pick: TracedPick) -> str | None:
 
 
 def _pin(leaf: Any, source: Any, pick: TracedPick) -> Any:
+    if leaves.is_number(leaf):
+        return source.astype(type(leaf)) if leaves.is_traced(source) else type(leaf)(source)
     if not leaves.is_array(leaf):
-        return type(leaf)(source) if leaves.is_number(source) else source
+        return source
     if leaves.is_too_wide(leaf) and not leaves.is_traced(source) and not leaves.is_traced(pick):
         source = np.broadcast_to(np.asarray(source).astype(leaf.dtype), leaf.shape)
         return pick.put(leaf, pick.take(source)) if isinstance(pick, Region) else source.copy()

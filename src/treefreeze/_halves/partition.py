@@ -101,7 +101,11 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
         raise TypeError("combine() needs at least one tree.")
     stop = _is_hole_or_half if is_leaf is None else lambda x: _is_hole_or_half(x) or is_leaf(x)
     outline = Outline(pytrees[0], stop)
-    others = [outline.counterparts(tree, f"pytrees[{i}]") for i, tree in enumerate(pytrees) if i]
+    others = [
+        outline.counterparts(tree, f"pytrees[{i}]", same_statics=True)
+        for i, tree in enumerate(pytrees)
+        if i
+    ]
     merged: list[Any] = []
     try:
         merged.extend(map(_merge, outline.leaves, *others))

@@ -40,13 +40,23 @@ def find(pattern: str, root: Node) -> list[Node]:
         if glob.accepts(states, node):
             found.append(node)
             continue
-        below = node.children or []
-        is_sequence = containers.is_sequence(node.value)
-        for count, child in enumerate(reversed(below), 1):
-            counts = is_sequence or isinstance(child.key, SequenceKey)
-            if reached := glob.enter(states, child, f"-{count}" if counts else None):
+        for child, from_end in reversed(_numbered_from_end(node)):
+            if reached := glob.enter(states, child, from_end):
                 stack.append((child, reached))
     return found
+
+
+def _numbered_from_end(node: Node) -> list[tuple[Node, str | None]]:
+    """Each child with its negative index, if the node is a sequence."""
+    below = node.children or []
+    if containers.is_nnx_list(node.value):
+        length, labels = len(node.value), [child.label or "" for child in below]
+        indices = [str(int(label) - length) if label.isdigit() else None for label in labels]
+    elif isinstance(node.value, tuple) or all(type(child.key) is SequenceKey for child in below):
+        indices = map(str, range(-len(below), 0))
+    else:
+        indices = [None] * len(below)
+    return list(zip(below, indices, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)

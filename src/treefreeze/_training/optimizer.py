@@ -77,7 +77,7 @@ class FilteredState(NamedTuple):
 
 
 def filter_optimizer(
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
     *,
     trainable: SpecLike = True,
     frozen: SpecLike = False,

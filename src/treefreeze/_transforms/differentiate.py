@@ -53,6 +53,16 @@ class _Problem:
         traced, self._rebuild_aux = extract(aux)
         return value, traced
 
+    def loss(self, arrays: list[Any]) -> tuple[Any, list[Any]]:
+        """The same, for a function that must return one scalar."""
+        value, traced = self(arrays)
+        if isinstance(value, tuple | list) and not self._options.has_aux:
+            raise TypeError(
+                f"The function returned a {describe(value)}, not a scalar. If it returns "
+                "(value, aux), pass has_aux=True."
+            )
+        return value, traced
+
     def as_model(self, arrays: Sequence[Any]) -> PyTree:
         """The model's structure, with `arrays` at the trainable leaves and `None` elsewhere."""
         holes = [None] * len(self._outline.leaves)
@@ -96,7 +106,7 @@ class _Derivative(Wrapper):
 
     def _gradient(self, problem: _Problem) -> tuple[Any, list[Any], PyTree]:
         (value, aux), gradients = full_gradients(
-            problem,
+            problem.loss,
             problem.arrays,
             problem.picks,
             problem.names,

@@ -107,10 +107,11 @@ class Compiled:
     compiled: jax.stages.Compiled
     _function: Jitted[..., Any]
     _program: Program
+    _bound: tuple[Any, ...] = ()  # a method's `self`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the compiled code."""
-        program, arrays, inputs = self._function._find((args, kwargs))
+        program, arrays, inputs = self._function._find(((*self._bound, *args), kwargs))
         if program is not self._program:
             raise TypeError(
                 "This was compiled for other static arguments, or another tree structure. "
@@ -127,6 +128,7 @@ class Lowered:
     lowered: jax.stages.Lowered
     _function: Jitted[..., Any]
     _program: Program
+    _bound: tuple[Any, ...] = ()  # a method's `self`
 
     def as_text(self) -> str:
         """The program, as StableHLO."""
@@ -134,7 +136,8 @@ class Lowered:
 
     def compile(self, compiler_options: dict[str, Any] | None = None) -> Compiled:
         """Compile it."""
-        return Compiled(self.lowered.compile(compiler_options), self._function, self._program)
+        compiled = self.lowered.compile(compiler_options)
+        return Compiled(compiled, self._function, self._program, self._bound)
 
 
 @overload

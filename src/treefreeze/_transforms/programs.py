@@ -10,13 +10,14 @@ from treefreeze._errors import listed, quoted, warn
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, leaf_names, traced_numbers
 from treefreeze._transforms.statics import Layout, layout_of
-from treefreeze._trees.flatten import MAX_DEPTH, TreeDef, flatten, replaced
+from treefreeze._trees.flatten import TreeDef, flatten, replaced
 from treefreeze._trees.leaves import describe, is_array, is_number
 
 _Program = TypeVar("_Program")
 
 _WARN_AT = 10
 _MAX_PROGRAMS = 2048
+_MAX_GUARDED = 64
 
 
 class Template:
@@ -56,7 +57,7 @@ class Programs(Generic[_Program]):
 
         With `abstract`, a `ShapeDtypeStruct` stands for an array. Otherwise it is static.
         """
-        # On a large tree the guard against cycles would double a call's cost. It has passed once.
+        # The guard against cycles costs time at each node, so it ends once a large tree has passed.
         leaves, treedef = jtu.default_registry.flatten(call) if self._is_large else flatten(call)
         layout, numbers = layout_of(leaves), ()
         if self._trace is not None:
@@ -76,7 +77,7 @@ class Programs(Generic[_Program]):
             refuse_unhashable(layout, leaves, leaf_names(fun, call))
         if program is None:
             self._count_compilation(fun, call, key, layout, leaves)
-            self._is_large = treedef.num_nodes >= MAX_DEPTH
+            self._is_large = treedef.num_nodes > _MAX_GUARDED
             if len(self._programs) >= _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             program = self._programs[key] = build(Template(leaves, treedef, layout))

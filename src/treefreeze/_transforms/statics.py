@@ -1,5 +1,6 @@
 """Sorting a call's leaves into traced and static ones, fast enough to do on every call."""
 
+import dataclasses
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -8,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from treefreeze._trees.leaves import NUMPY, is_array, is_traced
+from treefreeze._specs.spec import Spec
+from treefreeze._trees.leaves import NUMBERS, NUMPY, is_array, is_traced
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -43,7 +45,9 @@ class Layout:
         statics = self._statics(leaves)
         # 1, 1.0 and True are equal and hash alike, but trace to different programs.
         self.key = bytes(flags), tuple(map(type, statics))
-        self._needs_bits = any(isinstance(x, (float, complex, *NUMPY)) for x in statics)
+        self._needs_bits = any(
+            isinstance(x, (float, complex, *NUMPY)) or _is_record(x) for x in statics
+        )
 
     def statics(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         """A key for each static leaf."""
@@ -77,8 +81,25 @@ def _bits(leaf: Any) -> Any:
     """By `==`, 0.0 is -0.0 and a NaN is not itself."""
     if isinstance(leaf, NUMPY):
         if leaf.dtype.hasobject:
-            return leaf.shape, tuple((type(item), _bits(item)) for item in leaf.flat)
+            return leaf.shape, tuple((type(item), _bits(item)) for item in leaf.ravel())
         return leaf.shape, leaf.dtype, leaf.tobytes()
     if isinstance(leaf, float | complex):
         return struct.pack("dd", leaf.real, leaf.imag)
-    return leaf
+    return (leaf, _numbers_in(leaf)) if _is_record(leaf) else leaf
+
+
+def _is_record(value: Any) -> bool:
+    """Whether this compares by its contents, as a frozen dataclass of settings does."""
+    kind = type(value)
+    holds = dataclasses.is_dataclass(kind) or issubclass(kind, tuple | frozenset)
+    return holds and kind.__hash__ is not object.__hash__ and not issubclass(kind, Spec)
+
+
+def _numbers_in(value: Any) -> Any:
+    """The type and bits of each number in a record."""
+    if not _is_record(value):
+        return (type(value), _bits(value)) if isinstance(value, (*NUMBERS, np.generic)) else None
+    if isinstance(value, tuple | frozenset):
+        return (tuple if isinstance(value, tuple) else frozenset)(map(_numbers_in, value))
+    fields = (field for field in dataclasses.fields(value) if field.compare)
+    return tuple(_numbers_in(getattr(value, field.name, None)) for field in fields)

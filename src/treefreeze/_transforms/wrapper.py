@@ -1,5 +1,6 @@
 """What every decorator shares: looking like the function it wraps, and being a pytree."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable
@@ -104,9 +105,10 @@ class _Method:
     def __globals__(self) -> dict[str, Any]:
         return _globals_of(self.__func__)
 
-    @property
-    def lower(self) -> Callable[..., Any]:
-        return functools.partial(self.__func__.lower, self.__self__)
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Lower a jitted method. What is compiled stays bound to the same object."""
+        lowered = self.__func__.lower(self.__self__, *args, **kwargs)
+        return dataclasses.replace(lowered, _bound=(self.__self__,))
 
     def tree_flatten(self) -> tuple[Any, None]:
         return (self.__func__, self.__self__), None

@@ -41,9 +41,9 @@ def is_nnx_object(value: Any) -> bool:
     return issubclass(type(value), _nnx_types("Variable", "Pytree"))
 
 
-def is_sequence(value: Any) -> bool:
-    """Whether this container's children are in an order that a negative index can count."""
-    return issubclass(type(value), (list, tuple, *_nnx_types("List")))
+def is_nnx_list(value: Any) -> bool:
+    """Whether this is a list whose items JAX sees as attributes, beside NNX's own."""
+    return issubclass(type(value), _nnx_types("List"))
 
 
 def nnx_objects(tree: PyTree) -> list[Any]:

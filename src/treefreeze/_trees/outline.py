@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.tree_util as jtu
 from jaxtyping import PyTree
 
 from treefreeze._errors import listed, quoted
@@ -87,6 +88,12 @@ class Mismatch(Exception):
     """Two trees differ in structure. The text says where, and the catcher says which trees."""
 
 
+def _statics_differ(left: Any, right: Any) -> bool:
+    if type(left) is not type(right) or isinstance(left, Mapping):
+        return False
+    return jtu.flatten_one_level_with_keys(left)[1] != jtu.flatten_one_level_with_keys(right)[1]
+
+
 class Outline:
     """A tree's leaves and structure. Nodes and names cost a walk in Python, so they are lazy."""
 
@@ -117,12 +124,13 @@ class Outline:
     def names(self) -> tuple[str, ...]:
         return tuple(node.name for node in self.root.walk() if node.children is None)
 
-    def counterparts(self, other: PyTree, what: str) -> list[Any]:
+    def counterparts(self, other: PyTree, what: str, *, same_statics: bool = False) -> list[Any]:
         """For each leaf, what `other` holds in its place; `None` where `other` has a hole.
 
         Args:
             other: A tree of the same structure.
             what: The name of `other`, for the error.
+            same_statics: Also refuse containers whose static fields differ.
         """
         try:
             return self.treedef.flatten_up_to(other)
@@ -138,6 +146,8 @@ class Outline:
                 elif value is not None:
                     pairs = children(value) or []
                     below = node.children_like(type(value), [key_value(key) for key, _ in pairs])
+                    if same_statics and _statics_differ(node.value, value):
+                        raise Mismatch(f"at {quoted(node.name)} its static fields differ")
                     stack.extend(zip(below, (child for _, child in pairs), strict=True))
         except Mismatch as mismatch:
             raise ValueError(f"`{what}` must have the tree's structure, but {mismatch}.") from None
