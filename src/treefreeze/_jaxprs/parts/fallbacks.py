@@ -1,0 +1,96 @@
+"""Explain why a gradient is computed whole, although only a part of it was asked for."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.parts.plan import RULES, Plan, Step
+from treefreeze._jaxprs.source import locate
+from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, is_inexact, sub_jaxprs
+
+# These make a gradient out of other things, which may well be needed whole.
+_SOURCES = operations.CONTRACTIONS | {"broadcast_in_dim", "reduce_sum"}
+
+
+class Fallbacks:
+    """Follows a plan back from a gradient, through the values that are still that gradient."""
+
+    def __init__(self, plan: Plan, outer: Sequence[JaxprEqn] = ()) -> None:
+        self._plan, self._outer = plan, outer
+        self._makers = {var: (eqn, step) for eqn, step in plan.steps for var in eqn.outvars}
+        self._greedy_readers = {
+            atom: eqn
+            for eqn, step in plan.steps
+            for atom, need in zip(eqn.invars, step.needs, strict=True)
+            if isinstance(atom, Var) and need and need.is_whole
+        }
+
+    def reason(self, result: int) -> str | None:
+        """Why this result of the plan took a whole gradient, if it did."""
+        return next(self._search(result), None)
+
+    def _search(self, result: int) -> Generator[str, None, list[int]]:
+        """Yield reasons. Return the inputs that the gradient comes from, counted from the end."""
+        jaxpr, wanted = self._plan.closed.jaxpr, self._plan.wanted[result]
+        pending: list[Atom] = [jaxpr.outvars[result]] if wanted and not wanted.is_whole else []
+        seen: set[Var] = set()
+        while pending:
+            var = pending.pop()
+            if not isinstance(var, Var) or var in seen or not is_inexact(var):
+                continue
+            seen.add(var)
+            if var not in self._makers or not self._is_backward(self._makers[var][0]):
+                continue
+            eqn, step = self._makers[var]
+            position = eqn.outvars.index(var)
+            given: Any = step.gives[position]
+            if not given.is_whole:
+                pending += yield from self._sources(eqn, step, position)
+            elif eqn.primitive.name != "broadcast_in_dim":
+                yield self._explain(var, eqn)
+        return [i for i, var in enumerate(jaxpr.invars, -len(jaxpr.invars)) if var in seen]
+
+    def _sources(self, eqn: JaxprEqn, step: Step, result: int) -> Generator[str, None, list[Atom]]:
+        positions = []
+        for body in step.bodies:
+            positions += yield from Fallbacks(body, self._path(eqn))._search(result)
+        if eqn.primitive.name.startswith("scatter") or eqn.primitive.name == "dynamic_update_slice":
+            positions = [0]
+        elif not step.bodies and eqn.primitive.name not in _SOURCES:
+            positions = range(len(eqn.invars))
+        return [eqn.invars[i] for i in positions if (need := step.needs[i]) and not need.is_whole]
+
+    def _is_backward(self, eqn: JaxprEqn) -> bool:
+        scope = str(eqn.source_info.name_stack)
+        return "rematted_computation" not in scope and (bool(self._outer) or "transpose(" in scope)
+
+    def _explain(self, var: Var, maker: JaxprEqn) -> str:
+        need: Any = self._plan.needs[var]
+        if var in self._greedy_readers:
+            return f"{self._name(self._greedy_readers[var])} reads all of it"
+        if need.is_whole:
+            return f"{self._name(maker)} is needed whole for another gradient"
+        if maker.primitive.name in RULES:
+            return f"{self._name(maker)} cannot compute this part alone"
+        return f"{self._name(maker)} is always computed whole"
+
+    def _name(self, eqn: JaxprEqn) -> str:
+        place = locate(self._path(eqn))
+        caller = f"{place.inside} at " if place.inside else ""
+        line = f"{place.file}:{place.line}" if place.file else "an unknown line"
+        return f"`{eqn.primitive.name}`, in the gradient of {caller}{line},"
+
+    def _path(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        """An equation of the plan, after the loops and the inlined calls that enclose it."""
+        pairs = zip(self._plan.closed.jaxpr.eqns, _call_paths(self._plan.original), strict=True)
+        return [*self._outer, *next(path for inlined, path in pairs if inlined is eqn)]
+
+
+def _call_paths(closed: ClosedJaxpr) -> Iterator[list[JaxprEqn]]:
+    for eqn in closed.jaxpr.eqns:
+        if eqn.primitive.name in PLAIN_CALLS:
+            yield from ([eqn, *path] for path in _call_paths(sub_jaxprs(eqn)[0]))
+        else:
+            yield [eqn]
