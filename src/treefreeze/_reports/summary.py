@@ -140,7 +140,7 @@ def _cells(row: Row, total: int) -> tuple[str, ...]:
             str(leaf.dtype)
             if is_array
             else "function"
-            if inspect.isroutine(leaf)
+            if inspect.isroutine(inspect.unwrap(leaf))
             else type(leaf).__name__
         )
         if len(row.entries) > 1:
