@@ -69,7 +69,9 @@ class _Loop:
     def _edges(self, stacked: list[Any]) -> list[int]:
         """The steps at which a stacked result starts or stops being needed, and both ends."""
         lines = [part.lines[0] for part in stacked if part and 0 in part.cut_axes]
-        return sorted({0, self.length}.union(*(np.setxor1d(line, line + 1) for line in lines)))
+        return sorted(
+            {0, self.length}.union(*(np.setxor1d(line, line + 1).tolist() for line in lines))
+        )
 
     def _plan_from_the_end(self, carry: list[Any]) -> Iterator[_Stretch]:
         bounds = list(itertools.pairwise(self._edges(self.stacked)))
@@ -174,7 +176,7 @@ def _hold(values: list[Any], parts: Needs) -> list[Held | None]:
 
 
 def _laid_out(values: list[Any], parts: Needs, variables: Sequence[Var]) -> list[Any]:
-    # A carry that starts as a constant may be sharded when it leaves the body, yet not as it enters.
+    # A carry that starts as a constant may be sharded as it leaves the body, but not as it enters.
     triples = zip(values, parts, variables, strict=False)
     return [part and part.laid_out(value, var.aval) for value, part, var in triples]
 
