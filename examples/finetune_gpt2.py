@@ -1,6 +1,6 @@
 """Teach distilgpt2 a short text by training only its biases and a few rows of its embedding.
 
-    pip install "treefreeze[examples]"
+    pip install ".[examples]"
     python examples/finetune_gpt2.py [--delta FILE] [--plot FILE]
 
 The first run downloads 353 MB from Hugging Face. The manual's picture of this selection comes from

@@ -2,15 +2,10 @@
 
 import html
 import inspect
-import io
 import textwrap
 from typing import Any
 
 from jaxtyping import PyTree
-from rich import box
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 
 from treefreeze._reports.census import census, headline, percent
 from treefreeze._reports.folding import Row, fold
@@ -27,8 +22,6 @@ _COLUMNS: dict[str, Any] = {
     "of total": "right",
     "why not all": "left",
 }
-# Only a rule under the heading, and in ASCII, which every log file and console can take.
-_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _PARAGRAPH = textwrap.TextWrapper(
     100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
 )
@@ -52,23 +45,15 @@ class Summary:
         )
 
     def __repr__(self) -> str:
-        # Wide enough that rich cuts no name short, whatever the terminal.
-        stream = io.StringIO()
-        console = Console(file=stream, width=100_000, color_system=None, force_jupyter=False)
-        console.print(self._table())
-        lines = [line.rstrip() for line in stream.getvalue().splitlines() if line.strip()]
+        from treefreeze._reports.table import as_lines, table
+
+        lines = as_lines(table(_COLUMNS, self._rows, self._totals))
         return "\n".join([*lines, *map(_PARAGRAPH.fill, self._notes)])
 
-    def __rich__(self) -> Group:
-        return Group(self._table(), *(Text(note, "yellow") for note in self._notes))
+    def __rich__(self) -> Any:
+        from treefreeze._reports.table import table
 
-    def _table(self) -> Group:
-        table = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for heading, side in _COLUMNS.items():
-            table.add_column(heading, justify=side, overflow="fold")
-        for cells, trains in self._rows:
-            table.add_row(*map(Text, cells), style=None if trains else "dim")
-        return Group(*[table] * bool(self._rows), Text(self._totals, "bold"))
+        return table(_COLUMNS, self._rows, self._totals, self._notes)
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Any, style: str = "") -> str:
