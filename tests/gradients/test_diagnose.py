@@ -164,6 +164,7 @@ RAMP = np.arange(2.0, dtype=np.float32)
         (lambda x: jnp.round(x).sum(), "round"),
         (lambda x: jnp.asarray(RAMP)[jax.nn.softmax(x).argmax()], "argmax"),
         (lambda x: jnp.where(x > 0, RAMP, 1).sum(), "gt"),
+        (lambda x: jax.nn.softmax(jnp.where(x != 0, RAMP, -9))[0], "ne"),
         (lambda x: jnp.sin(lax.stop_gradient(x)).sum(), "stop_gradient"),
         (lambda x: lax.sort_key_val(x, RAMP)[1][0], "sort"),
         (lambda x: lax.cond(x[0] < 0, lambda: 1.0, lambda: 2.0), "lt"),

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
-from treefreeze._jaxprs.walk import bind, is_inexact
+from treefreeze._jaxprs.walk import ClosedJaxpr, bind, is_inexact
 
 Flat = Callable[[list[Any]], list[Any]]
 

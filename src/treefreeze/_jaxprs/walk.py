@@ -4,9 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage] (an alias in newer JAX)
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+)
 
 Atom = Var | Literal
 
@@ -150,5 +157,5 @@ def is_array(atom: Atom) -> bool:
 
 def is_inexact(atom: Atom) -> bool:
     """Whether this is an array of floats or complex numbers, and so can have a derivative."""
-    aval = atom.aval
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+    aval: Any = atom.aval
+    return is_array(atom) and jnp.issubdtype(aval.dtype, jnp.inexact)

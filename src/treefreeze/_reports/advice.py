@@ -72,7 +72,8 @@ _BARRIERS = {
     "argmax argmin sort top_k": "A position chosen by comparing has slope 0. Weigh the candidates "
     "with jax.nn.softmax(scores / temperature) instead.",
     "eq ne ge gt le lt le_to lt_to": "A comparison has slope 0. Replace the step a > b with a "
-    "smooth one, jax.nn.sigmoid((a - b) / width).",
+    "smooth one, jax.nn.sigmoid((a - b) / width). If these leaves are fixed masks, list them "
+    "in frozen=.",
     "stop_gradient": "Remove the stop_gradient if these leaves should learn. If they should not, "
     "say so with frozen=.",
 }

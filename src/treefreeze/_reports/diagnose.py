@@ -131,11 +131,11 @@ def diagnose(
     picks = resolve_trainable(outline, trainable, frozen)
     positions = [position for position, pick in enumerate(picks) if pick is not False]
     arrays = [outline.leaves[position] for position in positions]
-    repaired = isinstance(fun, NanSafe)
+    plain = fun.__wrapped__ if isinstance(fun, NanSafe) else fun
 
     def loss(arrays: list[Any]) -> Any:
         model = outline.treedef.unflatten(replaced(outline.leaves, positions, arrays))
-        own, rest, keywords = own_nnx_objects((fun.__wrapped__ if repaired else fun, args, kwargs))
+        own, rest, keywords = own_nnx_objects((plain, args, kwargs))
         result = own(model, *rest, **keywords)
         value = value_and_aux(result)[0] if has_aux else result
         if shape_of(value) != ():
@@ -149,7 +149,7 @@ def diagnose(
         return [zero_outside(g, picks[p]) for g, p in zip(gradients, positions, strict=True)]
 
     program = explain_concretization("diagnose", lambda: jax.make_jaxpr(loss)(arrays))
-    value, faults = find_faults(program, arrays, restrict, repaired)
+    value, faults = find_faults(program, arrays, restrict, repaired=plain is not fun)
     paths: dict[Fault, list[str]] = {}
     for position, own_faults in zip(positions, faults, strict=True):
         for fault in dict.fromkeys(own_faults):

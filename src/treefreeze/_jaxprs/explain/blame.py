@@ -10,14 +10,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Labelled, Site
-from treefreeze._jaxprs.walk import PLAIN_CALLS, bind, evaluate, scan_layout, split, sub_jaxprs
+from treefreeze._jaxprs.walk import (
+    PLAIN_CALLS,
+    ClosedJaxpr,
+    bind,
+    evaluate,
+    scan_layout,
+    split,
+    sub_jaxprs,
+)
 
 _CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
 _MOVES = operations.ROUTING | {"convert_element_type", "stop_gradient"}

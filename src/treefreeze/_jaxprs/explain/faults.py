@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from treefreeze._jaxprs.effects import silence_jaxpr
 from treefreeze._jaxprs.explain.blame import Cause, blame
@@ -14,7 +13,7 @@ from treefreeze._jaxprs.explain.routes import OPEN, routes_to_output
 from treefreeze._jaxprs.explain.sites import Labelled
 from treefreeze._jaxprs.repair.program import run_repaired
 from treefreeze._jaxprs.source import Location
-from treefreeze._jaxprs.walk import evaluate
+from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs.derivatives import spread, trace_jvp, trace_vjp
 from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Labelled, Site
 from treefreeze._jaxprs.operations import BARRIERS
 from treefreeze._jaxprs.walk import (
     PLAIN_CALLS,
+    ClosedJaxpr,
     is_array,
     is_inexact,
     scan_layout,
@@ -38,7 +39,9 @@ class _Search:
         def mark(atoms: Sequence[object], routes: Sequence[Routes]) -> None:
             for atom, new in zip(atoms, routes, strict=True):
                 if isinstance(atom, Var):
-                    found[atom] = found.get(atom, _NOWHERE) | new
+                    ways = found.get(atom, _NOWHERE) | new
+                    # A barrier with a way around it, like the one inside `softmax`, stops nothing.
+                    found[atom] = frozenset([OPEN]) if OPEN in ways else ways
 
         mark(closed.jaxpr.outvars, seeds)
         for eqn in reversed(closed.jaxpr.eqns):

@@ -4,10 +4,10 @@ import dataclasses
 import re
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.source import Location, locate
-from treefreeze._jaxprs.walk import close, map_sub_jaxprs, sub_jaxprs, with_equations
+from treefreeze._jaxprs.walk import ClosedJaxpr, close, map_sub_jaxprs, sub_jaxprs, with_equations
 
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _LABEL = "treefreeze_site_"

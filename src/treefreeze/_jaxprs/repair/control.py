@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs.repair.engine import Plan, guarded, pull, rule
 from treefreeze._jaxprs.repair.masks import ALL, Mask, dense, is_partial, union
 from treefreeze._jaxprs.repair.probe import Probe, moving_variables
-from treefreeze._jaxprs.walk import Atom, is_inexact, scan_layout, split, sub_jaxprs
+from treefreeze._jaxprs.walk import Atom, ClosedJaxpr, is_inexact, scan_layout, split, sub_jaxprs
 
 
 def _dense_all(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:

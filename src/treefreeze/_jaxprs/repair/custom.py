@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.derivatives import (
     chosen,
@@ -25,7 +25,7 @@ from treefreeze._jaxprs.repair.masks import ALL, Mask, zeros
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
 from treefreeze._jaxprs.repair.rules import with_surviving_nans
 from treefreeze._jaxprs.repair.support import run_backward, supports
-from treefreeze._jaxprs.walk import bind, is_inexact
+from treefreeze._jaxprs.walk import ClosedJaxpr, bind, is_inexact
 
 
 @rule("custom_jvp_call")

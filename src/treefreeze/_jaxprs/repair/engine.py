@@ -6,12 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs.derivatives import borrow_slope
 from treefreeze._jaxprs.repair.masks import ALL, Mask, fit, is_partial, union
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import Atom, bind, evaluate, is_array, is_inexact, source_of
+from treefreeze._jaxprs.walk import (
+    Atom,
+    ClosedJaxpr,
+    bind,
+    evaluate,
+    is_array,
+    is_inexact,
+    source_of,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, Literal, Var
 
 from treefreeze._jaxprs.effects import has_side_effects, silence
 from treefreeze._jaxprs.operations import BARRIERS
-from treefreeze._jaxprs.walk import Atom, bind, inline_calls, is_array, is_inexact, read
+from treefreeze._jaxprs.walk import (
+    Atom,
+    ClosedJaxpr,
+    bind,
+    inline_calls,
+    is_array,
+    is_inexact,
+    read,
+)
 
 
 class NoRule(Exception):

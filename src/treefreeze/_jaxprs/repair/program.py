@@ -4,15 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax.extend.core import ClosedJaxpr
-
 from treefreeze._jaxprs.derivatives import borrow_slope, jvp, with_jvp
 from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.repair.engine import guarded
 from treefreeze._jaxprs.repair.masks import ALL
 from treefreeze._jaxprs.repair.probe import Probe
-from treefreeze._jaxprs.walk import evaluate, is_array, is_inexact
+from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate, is_array, is_inexact
+from treefreeze._trees.leaves import is_traced
 
 
 def run_repaired(closed: ClosedJaxpr, args: list[Any], outputs: int) -> list[Any]:
@@ -22,7 +20,7 @@ def run_repaired(closed: ClosedJaxpr, args: list[Any], outputs: int) -> list[Any
     """
     if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(map(is_array, closed.jaxpr.invars)):
         # A custom derivative cannot hold every kind of effect, so these are guarded at once.
-        return _guarded(closed, outputs, [isinstance(arg, jax.core.Tracer) for arg in args], args)
+        return _guarded(closed, outputs, list(map(is_traced, args)), args)
 
     def differentiate(args: list[Any], tangents: list[Any], _: None) -> Any:
         moving = [tangent is not None for tangent in tangents]

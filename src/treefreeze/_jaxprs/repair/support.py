@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.derivatives import chosen, vjp
@@ -27,7 +27,7 @@ from treefreeze._jaxprs.repair.masks import (
     zeros,
 )
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import Atom, bind, evaluate, is_inexact
+from treefreeze._jaxprs.walk import Atom, ClosedJaxpr, bind, evaluate, is_inexact
 
 _KEEP_ZERO = operations.LINEAR | {"abs", "sign", "square", "tanh"}
 _LINEAR_IN_EACH = operations.ROUTING | operations.CONTRACTIONS
