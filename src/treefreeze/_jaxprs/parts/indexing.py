@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
-from treefreeze._jaxprs.parts.part import Line, Part, is_split
+from treefreeze._jaxprs.parts.part import Axis, Line, Part, is_split
 from treefreeze._jaxprs.parts.plan import Step, packed_step, rebind, rule, same_operation, whole
 from treefreeze._jaxprs.walk import shape_of
 
@@ -40,7 +40,7 @@ def _scatter(eqn: JaxprEqn, part: Part) -> Step | None:
     placed = [axis for axis in indexed if widths[axis] == 1]
     part = part.widened(set(part.cut_axes) - {*shared.values(), *placed})
 
-    def renumbered(starts: Any, axis: int) -> Any:
+    def renumbered(starts: Any, axis: Axis) -> Any:
         if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
             starts = jnp.clip(starts, 0, part.shape[axis] - widths[axis])
         return _places(starts, part.lines[axis]) if axis in placed else starts

@@ -16,6 +16,8 @@ from treefreeze._trees.leaves import Shape, is_traced
 
 # Ascending indices along one axis, as a NumPy array or a traced one. `None` is all of them.
 Line = Any
+# The parameters of an equation hold integers of both kinds.
+Axis = int | np.integer
 
 
 class Part:
@@ -44,29 +46,29 @@ class Part:
     def block(self) -> Block:
         return Block(self.shape, self.lines)
 
-    def indices(self, axis: int) -> Line:
+    def indices(self, axis: Axis) -> Line:
         """The line along `axis`, spelt out even if it is all of the axis."""
         return np.arange(self.shape[axis]) if self.lines[axis] is None else self.lines[axis]
 
-    def widened(self, axes: Iterable[int]) -> "Part":
+    def widened(self, axes: Iterable[Axis]) -> "Part":
         """This part, with all of each of `axes`."""
         axes = set(axes)
         return Part(self.shape, (None if a in axes else line for a, line in enumerate(self.lines)))
 
-    def moved(self, shape: Shape, sources: Mapping[int, int]) -> "Part":
+    def moved(self, shape: Shape, sources: Mapping[Any, Axis]) -> "Part":
         """The part of another array, whose axis `a` is this array's axis `sources[a]`."""
         lines = (self.lines[sources[a]] if a in sources else None for a in range(len(shape)))
         return Part(shape, lines)
 
-    def with_line(self, axis: int, line: Line, shape: Shape) -> "Part":
+    def with_line(self, axis: Axis, line: Line, shape: Shape) -> "Part":
         """The part of another array, which differs from this one along `axis` alone."""
         return Part(shape, [*self.lines[:axis], line, *self.lines[axis + 1 :]])
 
-    def without_axis(self, axis: int) -> "Part":
+    def without_axis(self, axis: Axis) -> "Part":
         before, after = slice(axis), slice(axis + 1, None)
         return Part(self.shape[before] + self.shape[after], self.lines[before] + self.lines[after])
 
-    def with_axis(self, axis: int, length: int, line: Line) -> "Part":
+    def with_axis(self, axis: Axis, length: int, line: Line) -> "Part":
         shape = (*self.shape[:axis], length, *self.shape[axis:])
         return Part(shape, [*self.lines[:axis], line, *self.lines[axis:]])
 

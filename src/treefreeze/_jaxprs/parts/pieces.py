@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._jaxprs.parts.part import Part, join
+from treefreeze._jaxprs.parts.part import Axis, Part, join
 from treefreeze._jaxprs.parts.plan import (
     Needs,
     Step,
@@ -105,7 +105,7 @@ def _pad(eqn: JaxprEqn, part: Part) -> Step | None:
     return packed_step([None, scalar], part, only_padding)
 
 
-def _known_along(eqn: JaxprEqn, part: Part, axes: Sequence[int]) -> Part:
+def _known_along(eqn: JaxprEqn, part: Part, axes: Sequence[Axis]) -> Part:
     """Widen the axes along which it is not known, or not simple, where each piece goes."""
     aval: Any = eqn.outvars[0].aval
     spec = aval.sharding.spec
