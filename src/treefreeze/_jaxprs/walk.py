@@ -6,15 +6,11 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend import source_info_util
-from jax.extend.core import (
-    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage] (an alias in newer JAX)
-    Jaxpr,
-    JaxprEqn,
-    Literal,
-    Var,
-)
+from jax.extend import core, source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+# In newer JAX this is an undeclared alias of `Jaxpr`.
+ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 Atom = Var | Literal
 
 # Equations that do no more than call their one sub-jaxpr on their operands.
