@@ -1,6 +1,6 @@
 """Fit two overlapping peaks with SciPy, holding some elements fixed, and report standard errors.
 
-    pip install "treefreeze[examples]"
+    pip install ".[examples]"
     python examples/curve_fit.py
 
 `ravel` hands SciPy only the free elements. So the covariance is of those alone, and the errors are

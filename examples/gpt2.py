@@ -2,7 +2,7 @@
 
 Other examples import this model. Run it to score and continue a sentence:
 
-    pip install "treefreeze[examples]"
+    pip install ".[examples]"
     python examples/gpt2.py
 
 The first run downloads 353 MB from Hugging Face.

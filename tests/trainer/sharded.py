@@ -59,7 +59,6 @@ def main(address, process, folder):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
     import orbax.checkpoint as ocp
-    import pytest
     from jax.experimental.multihost_utils import process_allgather
 
     for axis_type in (AxisType.Auto, AxisType.Explicit):
@@ -68,8 +67,13 @@ def main(address, process, folder):
         losses, model = train(trainer, mesh), trainer.model
         assert not model["table"].is_fully_addressable
         tfz.assert_frozen(make_model(mesh), model, ~(FIRST | LATER))
-        with pytest.raises(ValueError, match="Orbax"):
-            trainer.save(f"{folder}/run")
+        tfz.save(f"{folder}/delta", model, FIRST | LATER)
+        tfz.assert_frozen(model, tfz.load(f"{folder}/delta", make_model(mesh)))
+        trainer.save(f"{folder}/run")
+        resumed = make_trainer(mesh)
+        resumed.restore(f"{folder}/run")
+        trainer.step(put(TOKENS, mesh, "data")), resumed.step(put(TOKENS, mesh, "data"))
+        tfz.assert_frozen(trainer.model, resumed.model)
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(f"{folder}/{axis_type.name}", model)
             checkpointer.wait_until_finished()

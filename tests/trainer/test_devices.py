@@ -84,7 +84,7 @@ def test_a_model_follows_its_batch_in_one_compilation(placement, one_device):
     tfz.assert_frozen(sharded.make_model(None), trainer.model, ~trainer.selection)
 
 
-def test_two_processes_equal_one_device_and_save_through_orbax(tmp_path, one_device):
+def test_two_processes_equal_one_device_and_can_save_and_restore(tmp_path, one_device):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"

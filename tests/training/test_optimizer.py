@@ -303,3 +303,12 @@ def test_a_whole_step_runs_with_strict_promotion(x64):
     assert_same_bits(trained["narrow"], jnp.array([[0, 1, 1]] * 2, jnp.bfloat16))
     assert_same_bits(trained["table"], np.eye(2, 3, dtype=table.dtype) * np.asarray(table))
     assert table.dtype == (np.float64 if x64 else np.float32)
+
+
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
+def test_a_copied_state_of_an_equinox_module_goes_on_as_the_original(copy):
+    model = eqx.nn.MLP(2, "scalar", 3, depth=1, key=jax.random.key(0))
+    grads = eqx.filter_grad(lambda m: m(jnp.ones(2)))(model)
+    optimizer = tfz.filter_optimizer(optax.adamw(0.1), frozen=tfz.index[0])
+    _, state = optimizer.update(grads, optimizer.init(model), model)
+    assert eqx.tree_equal(*(optimizer.update(grads, s, model) for s in (state, copy(state))))

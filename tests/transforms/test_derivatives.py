@@ -163,3 +163,11 @@ def test_frozen_layer_costs_no_backward_work():
         return jax.jit(gradient).lower([matrix] * 2, matrix).compile().cost_analysis()["flops"]
 
     assert flops(frozen="0") / flops() == pytest.approx(3 / 5, abs=0.02)
+
+
+def test_forward_mode_makes_a_pass_only_for_each_trainable_element():
+    table = jnp.ones((200, 50))
+    jacobian = jax.jit(tfz.filter_jacfwd(lambda t: jnp.tanh(t).sum(), trainable=tfz.index[3]))
+    scratch = jacobian.lower(table).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 4 * 50 * table.nbytes  # a pass for every element takes 10,000 tables
+    np.testing.assert_allclose(jacobian(table)[2:4, 0], [0, 1 - np.tanh(1) ** 2], rtol=1e-5)

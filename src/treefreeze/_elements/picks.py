@@ -45,6 +45,16 @@ def as_mask(draft: Draft) -> Bool[Array, "..."]:
     return pick.mask() if isinstance(pick, Region) else jnp.asarray(pick)
 
 
+def take(pick: TracedPick, array: Any) -> Any:
+    """The packed form of what is picked of an array. Only a region changes it."""
+    return pick.take(array) if isinstance(pick, Region) else array
+
+
+def put(pick: TracedPick, array: Any, values: Any) -> Any:
+    """The array, with `values` in place of what `take` gives."""
+    return pick.put(array, values) if isinstance(pick, Region) else values
+
+
 def fingerprint(pick: Pick) -> Any:
     """A hashable value that is equal for picks of the same elements."""
     if isinstance(pick, bool):

@@ -124,7 +124,7 @@ def _check_version(file: File, version: str) -> None:
     if int(version) > FORMAT:
         raise ValueError(
             f'"{file}" has format version {version}, and this release reads up to {FORMAT}.\n'
-            "  Open it with a newer release: pip install --upgrade treefreeze"
+            "  Upgrade treefreeze to open it."
         )
 
 

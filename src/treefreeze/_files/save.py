@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from jaxtyping import PyTree
-
 from treefreeze._elements.picks import Pick, fingerprint
 from treefreeze._elements.region import Region
 from treefreeze._errors import listed, quoted, warn
@@ -17,6 +15,7 @@ from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
 from treefreeze._trees import leaves
 from treefreeze._trees.containers import shared_variables
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 from treefreeze._trees.roles import Role, remedies, roles
 
@@ -28,7 +27,8 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
 
     Of a partly selected leaf, only the selected elements and their indices are written. Leaves
     that are not numbers, such as functions, never are. The file is replaced all at once, so if
-    saving fails the old one is intact.
+    saving fails the old one is intact. If an array is sharded over several processes, they must
+    all call this, and each writes the file.
 
     Args:
         file: The path to write. Missing folders are made.
@@ -37,7 +37,6 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
 
     Raises:
         SelectionError: The spec does not fit the tree.
-        ValueError: An array spans several processes. Use Orbax for those.
 
     Example:
         >>> tuned = {"bias": jnp.ones(2), "table": jnp.ones((1000, 2))}

@@ -34,11 +34,6 @@ def check_savable(name: str, leaf: Any) -> None:
         raise TypeError(f"{subject}: a {type(leaf).__name__} has no numeric values.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError(f"{subject}: it was deleted, as a donated argument is. Save the result.")
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-        raise ValueError(
-            f"{subject}: it spans several processes, and one process writes this file.\n  Use "
-            "Orbax (orbax.checkpoint), with which each process writes its own shards."
-        )
 
 
 def encode(leaf: Any) -> tuple[np.ndarray, str | None]:
@@ -94,7 +89,7 @@ def _encode_number(number: Any) -> tuple[np.ndarray, str]:
 
 def _contiguous(array: Any) -> np.ndarray:
     """safetensors copies an array's memory as it lies, whatever its strides."""
-    array = np.asarray(array)
+    array = leaves.on_host(array)
     return np.asarray(array, native(array.dtype), order="C")
 
 

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
-from treefreeze._elements.picks import Pick
+from treefreeze._elements.picks import Pick, take
 from treefreeze._elements.region import Region
 from treefreeze._errors import quoted
 from treefreeze._selection.resolve import concrete, resolve
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._trees import leaves
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 
 
@@ -70,8 +70,7 @@ def _change(old: Any, new: Any, pick: Pick) -> str | None:
     a, b = _on_host(old, new), _on_host(new, old)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"was {leaves.describe(old)}, is {leaves.describe(new)}"
-    if isinstance(pick, Region):
-        a, b = pick.take(a), pick.take(b)
+    a, b = take(pick, a), take(pick, b)
     if a.dtype == object:  # Python ints beyond 64 bits
         return None if old == new else f"was {old!r}, is {new!r}"
     count = pick.size if isinstance(pick, Region) else np.size(old)
@@ -83,11 +82,11 @@ def _change(old: Any, new: Any, pick: Pick) -> str | None:
 
 def _on_host(value: Any, other: Any) -> np.ndarray:
     if leaves.is_key(value):
-        return np.asarray(jax.random.key_data(value))
+        return leaves.on_host(jax.random.key_data(value))
     if leaves.is_number(value) and isinstance(other, jax.Array):
         # `jax.jit` turns a Python number into an array, which is no change in itself.
         return np.asarray(jnp.asarray(value))
-    return np.asarray(value)
+    return leaves.on_host(value)
 
 
 def _bytes(array: np.ndarray, count: int) -> np.ndarray:

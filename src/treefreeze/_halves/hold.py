@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import PyTree
 
 from treefreeze._elements.bits import choose
 from treefreeze._elements.picks import TracedPick, as_mask
@@ -15,6 +14,7 @@ from treefreeze._errors import quoted
 from treefreeze._selection.resolve import resolve
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._trees import leaves
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 
 _Tree = TypeVar("_Tree")

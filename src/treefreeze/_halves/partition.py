@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.tree_util as jtu
-from jaxtyping import PyTree
 
 from treefreeze._elements.picks import Pick
 from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed, Remainder
 from treefreeze._selection.resolve import concrete, outline_for, resolve
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._trees.flatten import IsLeaf, flatten
+from treefreeze._trees.flatten import IsLeaf, PyTree, flatten
 from treefreeze._trees.outline import Outline
 
 _HALVES = (Packed, Remainder)

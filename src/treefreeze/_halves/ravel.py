@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact, PyTree
+from jaxtyping import Array, Inexact
 
-from treefreeze._elements.picks import Pick
+from treefreeze._elements.picks import Pick, take
 from treefreeze._elements.region import Region
 from treefreeze._halves.packed import Packed, Remainder
 from treefreeze._selection.resolve import concrete, resolve_trainable
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import is_traced
 from treefreeze._trees.outline import Outline
 
@@ -41,7 +42,7 @@ class Unravel:
                 labels.append(name)
                 continue
             lines = [np.broadcast_to(line, shape) for line in np.indices(shape, sparse=True)]
-            lines = [pick.take(line) if isinstance(pick, Region) else line for line in lines]
+            lines = [take(pick, line) for line in lines]
             labels += [
                 f"{name}{list(at)}" for at in zip(*(x.ravel().tolist() for x in lines), strict=True)
             ]
@@ -93,7 +94,7 @@ def ravel(
     outline = Outline(tree)
     picks = concrete(outline, resolve_trainable(outline, trainable, frozen))
     parts = [
-        _replicated(jnp.asarray(pick.take(leaf) if isinstance(pick, Region) else leaf))
+        _replicated(jnp.asarray(take(pick, leaf)))
         for leaf, pick in zip(outline.leaves, picks, strict=True)
         if pick is not False
     ]

@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact, PyTree
+from jaxtyping import Array, Inexact
 
 from treefreeze._elements.bits import choose, sharded_like
 from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._trees import leaves
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 
 _Tree = TypeVar("_Tree")

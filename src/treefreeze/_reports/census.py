@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from jaxtyping import PyTree
-
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Block
 from treefreeze._errors import quoted
@@ -12,6 +10,7 @@ from treefreeze._selection.selection import picked_size
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._trees import leaves
 from treefreeze._trees.containers import shared_variables
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 from treefreeze._trees.roles import Role, roles
 

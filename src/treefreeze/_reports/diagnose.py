@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from treefreeze._errors import listed, quoted
 from treefreeze._jaxprs.explain.faults import Fault, find_faults
@@ -19,7 +18,7 @@ from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._transforms.gradients import zero_outside
 from treefreeze._transforms.nan_safe import NanSafe
 from treefreeze._transforms.tracing import explain_concretization, own_nnx_objects
-from treefreeze._trees.flatten import flatten, replaced
+from treefreeze._trees.flatten import PyTree, flatten, replaced
 from treefreeze._trees.leaves import describe, is_traced, shape_of
 from treefreeze._trees.outline import Outline
 

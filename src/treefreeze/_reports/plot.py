@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import PyTree
 
 from treefreeze._elements.picks import fingerprint
 from treefreeze._elements.region import Region
@@ -12,6 +11,7 @@ from treefreeze._reports.census import Entry, census, headline, index_text
 from treefreeze._reports.folding import Row, fold
 from treefreeze._reports.thumbnail import fold_point, thumbnail
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import Shape
 
 if TYPE_CHECKING:

@@ -5,13 +5,12 @@ import inspect
 import textwrap
 from typing import Any
 
-from jaxtyping import PyTree
-
 from treefreeze._reports.census import census, headline, percent
 from treefreeze._reports.folding import Row, fold
 from treefreeze._reports.notes import notes
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._trees import leaves
+from treefreeze._trees.flatten import PyTree
 
 _COLUMNS: dict[str, Any] = {
     "name": "left",

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxtyping import PyTree
-
 from treefreeze._elements.picks import Draft, Pick, TracedPick, both, settle
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._selection.selection import Selection, selection_of
@@ -13,7 +11,7 @@ from treefreeze._specs.locators import Locator
 from treefreeze._specs.predicates import is_parameter, roles_in
 from treefreeze._specs.prefix import Branch, Prefix
 from treefreeze._specs.spec import Query, Spec
-from treefreeze._trees.flatten import IsLeaf
+from treefreeze._trees.flatten import IsLeaf, PyTree
 from treefreeze._trees.leaves import describe, is_traced
 from treefreeze._trees.outline import Outline
 from treefreeze._trees.roles import Role, remedies

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 import jax
-from jaxtyping import PyTree
 
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Region
@@ -17,6 +16,7 @@ from treefreeze._training.cohorts import Cohort, Progress
 from treefreeze._training.plan import Plan
 from treefreeze._training.run import Run
 from treefreeze._trees.containers import shared_variables
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import is_inexact_array, is_number, is_numeric, shape_of
 from treefreeze._trees.outline import Outline
 

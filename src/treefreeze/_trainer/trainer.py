@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import optax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from treefreeze._selection.selection import Selection
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -16,7 +16,8 @@ from treefreeze._training.objective import Objective
 from treefreeze._training.optimizer import with_extra_args
 from treefreeze._training.plan import Plan
 from treefreeze._training.run import Run, Setup
-from treefreeze._transforms.wrapper import _expose_self as expose_self
+from treefreeze._transforms.wrapper import expose_self
+from treefreeze._trees.flatten import PyTree
 
 _Model = TypeVar("_Model")
 
@@ -62,7 +63,7 @@ class Trainer(Generic[_Model]):
         self,
         loss: Callable[..., Any],
         model: _Model,
-        optimizer: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation | optax.MultiSteps,
         *,
         trainable: SpecLike = True,
         frozen: SpecLike = False,

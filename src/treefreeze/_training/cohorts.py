@@ -11,14 +11,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
-from treefreeze._elements.picks import Pick, as_mask, both, either, fingerprint, negate, settle
+from treefreeze._elements.picks import (
+    Pick,
+    as_mask,
+    both,
+    either,
+    fingerprint,
+    negate,
+    put,
+    settle,
+    take,
+)
 from treefreeze._elements.region import Region
 from treefreeze._errors import listed, warn
 from treefreeze._training.placement import placed_like
-from treefreeze._training.plan import Plan, put, take
+from treefreeze._training.plan import Plan
 from treefreeze._training.slots import Slot, slots_of, step_counts
+from treefreeze._trees.flatten import PyTree
 
 
 class Cohort(NamedTuple):

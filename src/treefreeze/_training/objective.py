@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import PyTree
 
 from treefreeze._errors import listed, quoted
 from treefreeze._training.plan import Plan
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._trees import containers
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import as_strong_array, describe, is_numeric, shape_of
 from treefreeze._trees.outline import Outline
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
 
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Region
@@ -18,7 +17,7 @@ from treefreeze._halves.updates import is_no_update
 from treefreeze._selection.resolve import concrete, resolve_trainable
 from treefreeze._selection.selection import Selection, selection_of
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._trees.flatten import TreeDef, replaced
+from treefreeze._trees.flatten import PyTree, TreeDef, replaced
 from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline
 
@@ -40,6 +39,11 @@ class _Carried:
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
         return cls(regions, (selection._names, selection._shapes, wholes), jax.tree.structure(half))
+
+    def __reduce__(self) -> Any:
+        # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
+        example = self.structure.unflatten([0] * self.structure.num_leaves)
+        return _from_example, (self.regions, self.rest, example)
 
     def selection(self) -> Selection:
         names, shapes, wholes = self.rest
@@ -67,6 +71,10 @@ class _Carried:
     def half(self, outline: Outline, picks: list[Pick]) -> PyTree:
         # A gradient may have one `None` for a whole frozen subtree; the state has them all.
         return _as_arrays(self.structure.unflatten(jax.tree.leaves(selected_half(outline, picks))))
+
+
+def _from_example(regions: tuple[Region, ...], rest: tuple[Any, ...], half: PyTree) -> _Carried:
+    return _Carried(regions, rest, jax.tree.structure(half))
 
 
 class FilteredState(NamedTuple):

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtyping import PyTree
-
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Region
 from treefreeze._halves.packed import Packed
@@ -12,7 +10,7 @@ from treefreeze._selection.resolve import concrete, resolve_trainable
 from treefreeze._selection.selection import selection_of
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._trees import containers
-from treefreeze._trees.flatten import replaced
+from treefreeze._trees.flatten import PyTree, replaced
 from treefreeze._trees.leaves import is_array, is_number
 from treefreeze._trees.outline import Outline
 from treefreeze._trees.roles import Role, roles
@@ -72,13 +70,3 @@ class Plan:
         values = [Packed(x) if isinstance(pick, Region) else x for x, pick in pairs]
         holes = [None] * len(self._statics)
         return self.skeleton.treedef.unflatten(replaced(holes, self.trained, values))
-
-
-def take(pick: Pick, array: Any) -> Any:
-    """The packed form of what is picked of an array."""
-    return pick.take(array) if isinstance(pick, Region) else array
-
-
-def put(pick: Pick, array: Any, values: Any) -> Any:
-    """The array, with packed `values` in place of what is picked."""
-    return pick.put(array, values) if isinstance(pick, Region) else values

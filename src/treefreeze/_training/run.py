@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import PyTree
 
+from treefreeze._elements.picks import put, take
 from treefreeze._specs.spec import Spec
 from treefreeze._training import statistics
 from treefreeze._training.cohorts import Progress
 from treefreeze._training.objective import Objective
 from treefreeze._training.placement import home_of, packed_in_place, placed
-from treefreeze._training.plan import Plan, put, take
+from treefreeze._training.plan import Plan
 from treefreeze._training.step import Borrowed, Owned, Step
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.programs import Programs, Template
-from treefreeze._trees.flatten import extract, flatten
+from treefreeze._trees.flatten import PyTree, extract, flatten
 from treefreeze._trees.leaves import as_strong_array, is_numeric, is_too_wide, is_traced
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
 from treefreeze._elements.picks import Pick
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._trees import containers
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import is_inexact_array
 from treefreeze._trees.outline import Node, Outline, segments
 from treefreeze._trees.roles import Role, roles

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
 
+from treefreeze._elements.picks import put, take
 from treefreeze._elements.region import Points
 from treefreeze._halves.updates import apply_updates
 from treefreeze._training import cohorts
 from treefreeze._training.objective import Objective, Outcome
-from treefreeze._training.plan import Plan, put, take
+from treefreeze._training.plan import Plan
 from treefreeze._transforms.gradients import packed_gradients
 from treefreeze._transforms.programs import Template
 from treefreeze._transforms.staging import split_result
-from treefreeze._trees.flatten import extract
+from treefreeze._trees.flatten import PyTree, extract
 from treefreeze._trees.leaves import as_strong_array, is_array
 
 Rebuild = Callable[[Sequence[Any]], PyTree]

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
-from jaxtyping import PyTree
-
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._transforms.differentiate import Grad, Hessian, Jacfwd, Jacrev, ValueAndGrad
+from treefreeze._trees.flatten import PyTree
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import PyTree
+import jax.numpy as jnp
 
+from treefreeze._elements.picks import TracedPick, put, take
+from treefreeze._elements.region import Region
 from treefreeze._selection.resolve import resolve_trainable
 from treefreeze._specs.coerce import as_spec
 from treefreeze._specs.spec import Spec
@@ -15,7 +17,7 @@ from treefreeze._transforms.arguments import first_by_position
 from treefreeze._transforms.gradients import full_gradients, zero_outside
 from treefreeze._transforms.mutation import watch
 from treefreeze._transforms.wrapper import Wrapper
-from treefreeze._trees.flatten import extract, replaced
+from treefreeze._trees.flatten import PyTree, extract, replaced
 from treefreeze._trees.leaves import describe
 from treefreeze._trees.outline import Outline
 
@@ -75,16 +77,28 @@ class _Problem:
         """The Jacobian of `fun`, which takes and returns what this object does."""
 
         def jacobian(arrays: list[Any]) -> tuple[PyTree, list[Any]]:
-            blocks, aux = mode(
-                lambda selected: fun(jax.tree.leaves(selected)),
-                has_aux=True,
-                holomorphic=self._options.holomorphic,
-            )(self.as_model(arrays))
+            # Forward mode makes one pass for each input, so it gets only the trainable elements.
+            def of_packed(selected: PyTree) -> Any:
+                return fun(list(map(put, self.picks, arrays, jax.tree.leaves(selected))))
+
+            packed = self.as_model(list(map(take, self.picks, arrays)))
+            options = {"has_aux": True, "holomorphic": self._options.holomorphic}
+            blocks, aux = mode(of_packed, **options)(packed)
             # Each leaf of the output has a copy of the model under it.
             leaves, treedef = jax.tree.flatten(blocks)
-            return treedef.unflatten(map(zero_outside, leaves, itertools.cycle(self.picks))), aux
+            return treedef.unflatten(map(_unpacked, leaves, itertools.cycle(self.picks))), aux
 
         return jacobian
+
+
+def _unpacked(block: Any, pick: TracedPick) -> Any:
+    """A derivative whose last axes are packed, with the leaf's full shape in their place."""
+    if not isinstance(pick, Region):
+        return zero_outside(block, pick)
+    spread = functools.partial(pick.put, jnp.zeros(pick.shape, block.dtype))
+    for _ in range(block.ndim - len(pick.packed_shape)):
+        spread = jax.vmap(spread)
+    return spread(block)
 
 
 def value_and_aux(

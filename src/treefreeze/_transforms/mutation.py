@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxtyping import PyTree
-
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._trees import containers
-from treefreeze._trees.flatten import flatten
+from treefreeze._trees.flatten import PyTree, flatten
 from treefreeze._trees.leaves import is_array
 from treefreeze._trees.outline import Outline
 

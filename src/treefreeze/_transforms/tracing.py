@@ -36,24 +36,24 @@ def trace_call(transform: str, fun: Any, args: Any, kwargs: Any, has_aux: bool) 
 
     def run() -> list[Any]:
         own = own_nnx_objects(call)
-        variables, check_mutation = _variables(own), watch(own, transform)
-        before = [variable.get_raw_value() for variable in variables]
+        variables, check_mutation = containers.nnx_variables(own), watch(own, transform)
+        before = list(map(containers.read_variable, variables))
         result = own[0](*own[1], **own[2])
-        pairs = list(enumerate(zip(variables, before, strict=True)))
-        changes = {i: v.get_raw_value() for i, (v, old) in pairs if v.get_raw_value() is not old}
+        after = map(containers.read_variable, variables)
+        changes = {i: value for i, value in enumerate(after) if value is not before[i]}
         arrays, rebuild = extract((result, changes))
         main = extract(value_and_aux(result)[0] if has_aux else result)[0]
         noted.extend([len(main), rebuild])
         for i in changes:  # These are carried out, so only other changes deserve a warning.
-            variables[i].set_raw_value(before[i])
+            containers.write_variable(variables[i], before[i])
         check_mutation(result)
         return arrays
 
     def finish(outputs: list[Any]) -> Any:
         result, changes = noted[1](outputs)
-        variables = _variables(call) if changes else []
+        variables = containers.nnx_variables(call) if changes else []
         for i, value in changes.items():
-            variables[i].set_raw_value(value)
+            containers.write_variable(variables[i], value)
         return result
 
     program, inputs = explain_concretization(transform, lambda: trace(run))
@@ -76,8 +76,3 @@ def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
             "value in it. Choose with jnp.where or jax.lax.cond instead."
         )
         raise
-
-
-def _variables(tree: Any) -> list[Any]:
-    objects = containers.nnx_objects(tree)
-    return list(filter(containers.is_nnx_variable, flatten(objects, containers.is_nnx_variable)[0]))

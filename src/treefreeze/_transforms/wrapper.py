@@ -28,7 +28,7 @@ class Wrapper:
             raise TypeError(
                 f"Expected a function to wrap, not {type(fun).__name__}. Options go by keyword."
             )
-        self._set(_expose_self(fun), options)
+        self._set(expose_self(fun), options)
         try:
             signature = inspect.signature(fun)
         except (TypeError, ValueError):  # some builtins have none
@@ -38,7 +38,9 @@ class Wrapper:
         notes = {name: each.annotation for name, each in signature.parameters.items()}
         notes["return"] = signature.return_annotation
         self.__signature__ = signature
-        self.__annotations__ = {k: note for k, note in notes.items() if note is not signature.empty}
+        self.__annotations__: dict[str, Any] = {
+            k: note for k, note in notes.items() if note is not signature.empty
+        }
 
     def _set(self, fun: Any, options: Hashable) -> None:
         self.__wrapped__: Any = fun
@@ -124,7 +126,8 @@ def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
     return getattr(source, "__globals__", {})
 
 
-def _expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:
+def expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """A pytree's bound method as a pytree, so that its arrays are not baked into compiled code."""
     if inspect.ismethod(fun) and jtu.is_tree_node(type(fun.__self__)):
         return _Method(fun.__func__, fun.__self__)
     return fun

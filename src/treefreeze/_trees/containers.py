@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import PyTree
 
-from treefreeze._trees.flatten import flatten
+from treefreeze._trees.flatten import PyTree, flatten
 
 LINEN_PARAMETERS = "params"
 LINEN_STATISTICS = "batch_stats"
@@ -51,6 +50,19 @@ def nnx_objects(tree: PyTree) -> list[Any]:
     if "flax.nnx" not in sys.modules:
         return []
     return list(filter(is_nnx_object, flatten(tree, is_nnx_object)[0]))
+
+
+def nnx_variables(tree: PyTree) -> list[Any]:
+    return list(filter(is_nnx_variable, flatten(nnx_objects(tree), is_nnx_variable)[0]))
+
+
+def read_variable(variable: Any) -> Any:
+    """An NNX variable's value, without running its hooks."""
+    return variable.get_raw_value()
+
+
+def write_variable(variable: Any, value: Any) -> None:
+    variable.set_raw_value(value)
 
 
 def holds_hyperparameters(value: Any) -> bool:

@@ -4,13 +4,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.tree_util as jtu
-from jaxtyping import PyTree
 
 from treefreeze._trees.leaves import is_traced
 
+PyTree: TypeAlias = Any  # jaxtyping's means the same, but is "unknown" to a type checker
 IsLeaf = Callable[[Any], Any] | None
 TreeDef = Any  # jax.tree_util.PyTreeDef, which type checkers cannot see into
 
@@ -18,7 +18,8 @@ TreeDef = Any  # jax.tree_util.PyTreeDef, which type checkers cannot see into
 MAX_DEPTH = 512
 
 
-def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
+def flatten(tree: PyTree, is_leaf: PyTree: TypeAlias = Any  # jaxtyping's means the same, but is "unknown" to a type checker
+IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """`jax.tree.flatten` that refuses a cycle.
 
     Catching JAX's own overflow is too late: it can use up all memory, or leave Python unable to

@@ -89,6 +89,17 @@ def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
+def on_host(value: Any) -> np.ndarray:
+    """A NumPy array. If the value is sharded over several processes, they must all call this."""
+    if isinstance(value, jax.Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    ):
+        from jax.experimental.multihost_utils import process_allgather
+
+        return np.asarray(process_allgather(value, tiled=True))
+    return np.asarray(value)
+
+
 def _converts(value: Any) -> bool:
     return getattr(type(value), "__jax_array__", None) is not None
 

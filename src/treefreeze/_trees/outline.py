@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.tree_util as jtu
-from jaxtyping import PyTree
 
 from treefreeze._errors import listed, quoted
 from treefreeze._trees import containers
-from treefreeze._trees.flatten import IsLeaf, children, flatten, key_value
+from treefreeze._trees.flatten import IsLeaf, PyTree, children, flatten, key_value
 from treefreeze._trees.leaves import describe
 
 
