@@ -18,8 +18,7 @@ TreeDef = Any  # jax.tree_util.PyTreeDef, which type checkers cannot see into
 MAX_DEPTH = 512
 
 
-def flatten(tree: PyTree, is_leaf: PyTree: TypeAlias = Any  # jaxtyping's means the same, but is "unknown" to a type checker
-IsLeaf = None) -> tuple[list[Any], TreeDef]:
+def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """`jax.tree.flatten` that refuses a cycle.
 
     Catching JAX's own overflow is too late: it can use up all memory, or leave Python unable to
