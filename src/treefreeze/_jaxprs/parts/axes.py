@@ -53,7 +53,8 @@ def _reshape(eqn: JaxprEqn, part: Part) -> Step | None:
     shape = shape_of(eqn.invars[0])
     groups = list(_groups(shape, part.shape))
     regrouped = [(old, new) for old, new in groups if len(old) > 1 or len(new) > 1]
-    sharded = any(is_split(atom.aval.sharding) for atom in (*eqn.invars, *eqn.outvars))
+    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    sharded = any(is_split(aval.sharding) for aval in avals)
     for _, new in regrouped:
         if sharded or any(is_traced(part.lines[axis]) for axis in new):
             part = part.widened(new)

@@ -8,7 +8,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.parts.plan import RULES, Plan, Step
 from treefreeze._jaxprs.source import locate
-from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, is_inexact, sub_jaxprs
+from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, is_inexact, shape_of, sub_jaxprs
+from treefreeze._trees.leaves import size_of
 
 # These make a gradient out of other things, which may well be needed whole.
 _SOURCES = operations.CONTRACTIONS | {"broadcast_in_dim", "reduce_sum"}
@@ -38,31 +39,49 @@ class Fallbacks:
         seen: set[Var] = set()
         while pending:
             var = pending.pop()
-            if not isinstance(var, Var) or var in seen or not is_inexact(var):
+            if not isinstance(var, Var) or var in seen:
                 continue
             seen.add(var)
-            if var not in self._makers or not self._is_backward(self._makers[var][0]):
+            if not self._is_gradient(var):
                 continue
             eqn, step = self._makers[var]
             position = eqn.outvars.index(var)
             given: Any = step.gives[position]
             if not given.is_whole:
                 pending += yield from self._sources(eqn, step, position)
-            elif eqn.primitive.name != "broadcast_in_dim":
+            elif not self._is_wanted_piece(var, jaxpr.outvars[result]):
                 yield self._explain(var, eqn)
         return [i for i, var in enumerate(jaxpr.invars, -len(jaxpr.invars)) if var in seen]
 
     def _sources(self, eqn: JaxprEqn, step: Step, result: int) -> Generator[str, None, list[Atom]]:
         positions = []
         for body in step.bodies:
-            positions += yield from Fallbacks(body, self._path(eqn))._search(result)
+            inner = Fallbacks(body, self._path(eqn))
+            for position in (yield from inner._search(result)):
+                positions.append(position)
+                # The body cannot tell whether an input that it reads whole is a gradient.
+                var, operand = body.closed.jaxpr.invars[position], eqn.invars[position]
+                if var in inner._greedy_readers and self._is_gradient(operand):
+                    yield inner._explain(var, eqn)
         if eqn.primitive.name.startswith("scatter") or eqn.primitive.name == "dynamic_update_slice":
             positions = [0]
         elif not step.bodies and eqn.primitive.name not in _SOURCES:
             positions = range(len(eqn.invars))
         return [eqn.invars[i] for i in positions if (need := step.needs[i]) and not need.is_whole]
 
-    def _is_backward(self, eqn: JaxprEqn) -> bool:
+    def _is_wanted_piece(self, var: Var, gradient: Atom) -> bool:
+        """Whether a whole value is just a piece of the gradient, all of which is selected."""
+        need: Any = self._plan.needs[var]
+        is_piece = size_of(shape_of(var)) < size_of(shape_of(gradient))
+        return is_piece and need.is_whole and var not in self._greedy_readers
+
+    def _is_gradient(self, atom: Atom) -> bool:
+        """Whether the backward pass makes this value, and it is neither a fill nor recomputed."""
+        if not isinstance(atom, Var) or atom not in self._makers or not is_inexact(atom):
+            return False
+        eqn, _ = self._makers[atom]
+        if eqn.primitive.name == "broadcast_in_dim" and size_of(shape_of(eqn.invars[0])) == 1:
+            return False
         scope = str(eqn.source_info.name_stack)
         return "rematted_computation" not in scope and (bool(self._outer) or "transpose(" in scope)
 

@@ -41,7 +41,8 @@ def rule(*primitives: str) -> Callable[[Any], Any]:
     """Register a rule for the primitives of these names."""
 
     def register(function: Any) -> Any:
-        RULES.update(dict.fromkeys(primitives, function))
+        for name in primitives:
+            RULES[name] = function
         return function
 
     return register

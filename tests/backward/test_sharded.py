@@ -1,0 +1,91 @@
+"""Sharded leaves get the same gradient, and no device is sent the whole array."""
+
+import contextlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from backward import cases
+from backward.cases import SHAPE, USES, X, assert_close, block_mask, loss_of, normal
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import treefreeze as tfz
+
+MASKS = block_mask([3, 4, 5], None, None), block_mask([0, 5], None, [1, 3])
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
+def mesh(request):
+    return jax.make_mesh((2, 2), ("data", "model"), (request.param,) * 2, devices=jax.devices()[:4])
+
+
+def place(array, mesh, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def look_up(w, ids, mesh):
+    sharding = NamedSharding(mesh, P("data")) if mesh.explicit_axes else None
+    return w.at[ids].get(out_sharding=sharding)
+
+
+@pytest.mark.parametrize("name", ["product", "masked", "unrolled", "scan, keys", "map"])
+@pytest.mark.parametrize("context", [jax.set_mesh, contextlib.nullcontext])
+def test_a_sharded_leaf_gets_the_masked_dense_gradient(name, context, mesh):
+    use = USES[name]
+    if name in ("unrolled", "scan, keys"):
+        w = place(normal(*SHAPE), mesh, *([None, None, "model"] if mesh.auto_axes else []))
+    else:
+        w = place(normal(*SHAPE), mesh, None, None, "model")
+    with context(mesh):
+        cases.assert_matches_dense(loss_of(use), w, *MASKS)
+
+
+@pytest.mark.parametrize("rows", [np.s_[-3:], np.s_[::64], np.s_[::7]])
+@pytest.mark.parametrize("spec", [("model", None), (None, "model")])
+def test_rows_of_a_sharded_table_train_without_gathering_it(rows, spec, mesh):
+    table, ids = normal(512, 16), np.array([0, 511, 511, 64, -2, 7, 300, 448])
+    trained = np.zeros((512, 1), bool)
+    trained[rows] = True
+    expected = table - trained * jax.grad(lambda w: jnp.sin(w[ids]).sum())(table)
+    with jax.set_mesh(mesh):
+        w, batch = place(table, mesh, *spec), place(ids, mesh, "data")
+        loss = lambda w, ids: jnp.sin(look_up(w, ids, mesh)).sum()  # noqa: E731
+        trainer = tfz.Trainer(loss, w, optax.sgd(1.0), trainable=tfz.index[rows])
+        program = trainer.lower(batch).compile().as_text()
+        trainer.step(batch)
+    assert not trainer.fallbacks
+    assert "f32[512,16]" not in program
+    assert not re.search(r"f32\[(256,16|512,8)\]\S* all-", program)
+    assert trainer.model.sharding.is_equivalent_to(w.sharding, 2)
+    assert_close(trainer.model, expected)
+
+
+def test_a_sharding_constraint_is_no_obstacle(mesh):
+    constrain = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    loss = loss_of(lambda w: X @ constrain(w, NamedSharding(mesh, P("data", None, "model"))))
+    with jax.set_mesh(mesh):
+        w = place(normal(*SHAPE), mesh, "model")
+        cases.assert_matches_dense(loss, w, *MASKS)
+        trainer = tfz.Trainer(loss, w, optax.sgd(1.0), trainable=MASKS[0])
+        trainer.lower()
+    assert not trainer.fallbacks
+
+
+def test_inside_shard_map_the_devices_gradients_are_summed(mesh):
+    def loss(w, x, ids):
+        h = jax.lax.scan(cases.layer, x, w)[0]
+        return jnp.sin(h).sum() + jnp.sin(w[ids]).sum()
+
+    w, ids = normal(*SHAPE), np.array([0, 5, 5, 3])
+    gradient = jax.shard_map(
+        tfz.filter_grad(lambda *args: jax.lax.psum(loss(*args), "data"), trainable=MASKS[1]),
+        mesh=mesh,
+        in_specs=(P(), P("data"), P("data")),
+        out_specs=P(),
+    )
+    found = jax.jit(gradient)(place(w, mesh), place(X, mesh, "data"), place(ids, mesh, "data"))
+    assert_close(found, np.where(MASKS[1], jax.grad(loss)(w, X, ids), 0))
