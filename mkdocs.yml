@@ -1,0 +1,66 @@
+site_name: treefreeze
+site_description: Say once what in a JAX pytree is trainable, down to single array elements.
+strict: true
+
+theme:
+  name: material
+  font: false
+  palette:
+    primary: teal
+    accent: teal
+  features: [navigation.sections, navigation.footer, content.code.copy, toc.follow]
+
+markdown_extensions:
+  - admonition
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_overloads: false
+            show_attribute_values: false
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            filters: ["!^_"]
+
+nav:
+  - Home: index.md
+  - Start:
+      - tutorial.md
+      - selecting.md
+      - switching.md
+  - Five problems:
+      - how-to/hold-part-of-an-array.md
+      - how-to/learn-an-index.md
+      - how-to/freeze-a-submodel.md
+      - how-to/nan-gradients.md
+      - how-to/integer-leaves.md
+  - Whole jobs:
+      - fine-tuning.md
+      - fitting.md
+      - devices.md
+  - Reference:
+      - api.md
+      - speed.md
+      - figures.md
+      - limits.md
+      - file-format.md

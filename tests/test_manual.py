@@ -1,0 +1,71 @@
+"""Every Python block in the README and the manual runs, and so does every example."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import treefreeze as tfz
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+BLOCK = re.compile(
+    r"^(?P<download><!-- needs a download -->\n)?```python\n(?P<code>.*?)^```\n"
+    r"(?:\n<!-- its output -->\n```text\n(?P<output>.*?)^```\n)?",
+    re.DOTALL | re.MULTILINE,
+)
+NEEDS_DOWNLOAD = {"finetune_gpt2.py"}
+
+
+def runs_of_pages():
+    for page in PAGES:
+        blocks, name = list(BLOCK.finditer(page.read_text("utf-8"))), str(page.relative_to(ROOT))
+        if offline := [block for block in blocks if not block["download"]]:
+            yield pytest.param(page, offline, id=name)
+        if len(offline) < len(blocks):
+            yield pytest.param(page, blocks, id=f"{name}-whole", marks=pytest.mark.download)
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    x64 = jax.config.jax_enable_x64
+    yield
+    jax.config.update("jax_enable_x64", x64)
+
+
+@pytest.mark.parametrize(("page", "blocks"), list(runs_of_pages()))
+def test_page_runs_and_prints_what_it_shows(page, blocks, capsys):
+    namespace = {"__name__": "__main__"}
+    for block in blocks:
+        blank_lines = "\n" * block.string.count("\n", 0, block.start("code"))
+        exec(compile(blank_lines + block["code"], str(page), "exec"), namespace)
+        printed = capsys.readouterr().out
+        if block["output"]:
+            assert printed.split() == block["output"].split()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(
+            path, id=path.name, marks=[pytest.mark.download] * (path.name in NEEDS_DOWNLOAD)
+        )
+        for path in sorted(ROOT.glob("examples/*.py"))
+        if path.name != "gpt2.py"  # the model that finetune_gpt2.py imports
+    ],
+)
+def test_example_runs_and_passes_its_own_checks(script, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    monkeypatch.syspath_prepend(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_the_api_page_has_every_public_name():
+    documented = re.findall(r"^::: treefreeze\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(documented) == sorted(tfz.__all__)
