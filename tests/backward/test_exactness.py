@@ -96,7 +96,8 @@ def test_a_block_may_have_traced_indices(name):
     ["tied", "look-up, clipped", "look-up, filled", "custom_jvp", "scan, checkpoint", "cond"],
 )
 def test_an_outer_derivative_or_vmap_sees_the_masked_dense_gradient(name):
-    loss = loss_of(USES[name])
+    def loss(w):
+        return loss_of(USES[name])(w) ** 2  # the square ties each element to the others
 
     def outer(gradient):
         backward = jax.grad(lambda w: jnp.sum(gradient(w) ** 2))

@@ -57,21 +57,22 @@ SIGNATURES = {
     "Trainer.restore": "(self, file)",
 }
 VALUES = {
-    "index",
-    "is_parameter",
-    "is_array_like",
-    "SelectionError",
     "Selection",
+    "SelectionError",
+    "index",
+    "is_array",
+    "is_array_like",
     "is_inexact_array",
     "is_inexact_array_like",
-    "is_array",
+    "is_parameter",
 }
 
 
 def test_exactly_the_pinned_names_are_public():
     pinned = VALUES | {name for name in SIGNATURES if "." not in name}
     assert set(tfz.__all__) == pinned
-    assert {name for name in vars(tfz) if not name.startswith("_")} == pinned
+    names = vars(tfz).keys() - {"jaxtyping"}  # the tests' import hook adds it to each module
+    assert {name for name in names if not name.startswith("_")} == pinned
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -38,7 +38,7 @@ def plot(
     """Draw what `summary` lists: a bar for each row, and an image of each elementwise mask.
 
     A large array's image is coarse, but a cell with any trainable element is coloured, so a few
-    rows of a huge table still show. Needs Matplotlib: `pip install "treefreeze[plot]"`.
+    rows of a huge table still show. Needs Matplotlib, from the `plot` extra.
 
     Args:
         tree: Any tree. It may be abstract.
@@ -59,7 +59,7 @@ def plot(
         from matplotlib.layout_engine import ConstrainedLayoutEngine
     except ImportError as error:
         raise ImportError(
-            'plot needs Matplotlib, which is in the "plot" extra: pip install "treefreeze[plot]"'
+            "plot needs Matplotlib. Install the extra treefreeze[plot], or: pip install matplotlib"
         ) from error
     entries = census(tree, trainable, frozen)
     rows, masks = fold(entries, max_rows), _distinct_masks(entries)

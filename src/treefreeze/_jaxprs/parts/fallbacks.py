@@ -3,12 +3,12 @@
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.parts.plan import RULES, Plan, Step
 from treefreeze._jaxprs.source import locate
-from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, is_inexact, shape_of, sub_jaxprs
+from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, ClosedJaxpr, is_inexact, shape_of, sub_jaxprs
 from treefreeze._trees.leaves import size_of
 
 # These make a gradient out of other things, which may well be needed whole.

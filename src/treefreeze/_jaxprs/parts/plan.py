@@ -5,12 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import NamedSharding
 
 from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.parts.part import Held, Part, join
-from treefreeze._jaxprs.walk import Atom, bind, inline_calls, is_array, shape_of, source_of
+from treefreeze._jaxprs.walk import (
+    Atom,
+    ClosedJaxpr,
+    bind,
+    inline_calls,
+    is_array,
+    shape_of,
+    source_of,
+)
 
 # For each of some variables, the part that is needed, or `None` if nothing is.
 Needs = Sequence[Part | None]

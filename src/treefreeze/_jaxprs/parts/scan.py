@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from treefreeze._jaxprs.parts.part import Held, Part, join
 from treefreeze._jaxprs.parts.plan import Needs, Plan, Step, rule, take_all
-from treefreeze._jaxprs.walk import scan_layout, split, sub_jaxprs
+from treefreeze._jaxprs.walk import ClosedJaxpr, scan_layout, split, sub_jaxprs
 from treefreeze._trees.leaves import is_traced
 
 # Each loop is compiled on its own, so beyond this many, the gaps between steps are computed too.
