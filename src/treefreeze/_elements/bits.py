@@ -18,10 +18,16 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
     XLA widens bfloat16 and float8 even to copy them, which rewrites NaNs and can cost a
     temporary as large as the array. As integers they are left alone.
     """
-    dtype = arrays[0].dtype
-    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16):
-        return _move_as_integers(move, where, arrays)
-    return move(where, *arrays)
+    if integers_for(arrays[0].dtype) is None:
+        return move(where, *arrays)
+    return _move_as_integers(move, where, arrays)
+
+
+def integers_for(dtype: Any) -> Any:
+    """The dtype to move a narrow float as, or `None` for a dtype that is safe to move."""
+    if jnp.issubdtype(dtype, jnp.floating) and (bits := jnp.finfo(dtype).bits) in (8, 16):
+        return jnp.dtype(f"uint{bits}")
+    return None
 
 
 def choose(mask: Bool[ArrayLike, "..."], chosen: Any, other: Any) -> Shaped[Array, "..."]:
@@ -44,7 +50,7 @@ def sharded_like(model: Any, array: Any) -> Any:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
     dtype = arrays[0].dtype
-    integers = jnp.dtype(f"uint{jnp.finfo(dtype).bits}")
+    integers = integers_for(dtype)
     moved = move(where, *(lax.bitcast_convert_type(array, integers) for array in arrays))
     return lax.bitcast_convert_type(moved, dtype)
 

@@ -59,7 +59,7 @@ def restore(file: archive.File, run: Run) -> Run:
             f'"{file}" was not written by Trainer.save.\n  To start from the weights in it, make '
             "a Trainer of treefreeze.load(file, model)."
         )
-    model = _fill(file, entries, "model", run.model(lend=False))
+    model = _fill(file, entries, "model", run.blank_model())
     state = _fill(file, entries, "state", run.state(lend=False))
     record = archive.json_object(file, metadata, _RECORD)
     try:

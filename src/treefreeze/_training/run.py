@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from treefreeze._elements.picks import put, take
+from treefreeze._elements.region import Block
 from treefreeze._specs.spec import Spec
 from treefreeze._training import statistics
 from treefreeze._training.cohorts import Progress
@@ -17,6 +18,7 @@ from treefreeze._training.objective import Objective
 from treefreeze._training.placement import home_of, packed_in_place, placed
 from treefreeze._training.plan import Plan
 from treefreeze._training.step import Borrowed, Owned, Step
+from treefreeze._training.storage import defer, fetch, stand_in, tie
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.programs import Programs, Template
 from treefreeze._trees.flatten import PyTree, extract, flatten
@@ -58,7 +60,8 @@ class Run:
     """A model, its state and its optimiser's, as flat lists that each step replaces.
 
     An array that came from the caller, or was handed to them, is *lent*. It is copied before the
-    next step, so that only buffers that nobody else can see are ever donated.
+    next step, so that only buffers that nobody else can see are ever donated. Lent arrays are
+    plain. So are those on a mesh, where each needs a buffer of its own to keep its sharding.
     """
 
     def __init__(
@@ -86,15 +89,21 @@ class Run:
             treedef.unflatten,
         )
         self._programs: Programs[_Program] = Programs(setup.trace)
-        self._lost = False
+        self._lost = self._on_mesh = False
 
     def model(self, lend: bool = True) -> PyTree:
         """The model. Without `lend`, its trained arrays last only until the next step."""
-        trained = list(self._group("trained", lend))
+        trained = self._group("trained", lend)
         for i, (position, pick) in enumerate(zip(self.plan.trained, self.plan.picks, strict=True)):
-            if (wide := self._wide.get(position)) is not None and not self._lost:
+            if (wide := self._wide.get(position)) is not None:
                 # JAX trains a rounded copy of a float64 NumPy array; its frozen part stays exact.
                 trained[i] = put(pick, wide, np.asarray(take(pick, trained[i])).astype(wide.dtype))
+        return self.plan.model(trained, list(self._kept.values()))
+
+    def blank_model(self) -> PyTree:
+        """A tree with the model's shapes, dtypes and devices. A failed run still has those."""
+        pairs = zip(self.plan.trained, self._owned.trained, strict=True)
+        trained = [self._wide.get(position, stand_in(item)) for position, item in pairs]
         return self.plan.model(trained, list(self._kept.values()))
 
     def state(self, lend: bool = True) -> PyTree:
@@ -109,10 +118,12 @@ class Run:
             raise RuntimeError(_LOST)
 
     def _group(self, name: str, lend: bool) -> list[Any]:
+        group = getattr(self._owned, name)
         if lend:
             self.check_alive()
             self._lent.add(name)
-        return getattr(self._owned, name)
+            group[:] = fetch(group)
+        return fetch(group)
 
     def step(self, call: Call) -> Any:
         program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
@@ -123,6 +134,7 @@ class Run:
     def lower(self, call: Call) -> jax.stages.Lowered:
         program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
         jitted = program.jitted or self._jit(program.template, batch)
+        self._reclaim()
         return jitted.lower(self._owned, self._borrowed, batch)
 
     def _step(self, jitted: Any, batch: Any) -> Any:
@@ -133,7 +145,7 @@ class Run:
             if not self.setup.donate:
                 jax.block_until_ready(owned)  # a late error must not cost the last good state
         except BaseException as error:
-            self._lost = any(array.is_deleted() for group in self._owned for array in group)
+            self._lost = any(array.is_deleted() for array in jax.tree.leaves(self._owned))
             if self._lost and isinstance(error, Exception):
                 raise RuntimeError(f"{error}\n\n{_LOST}") from error
             raise
@@ -168,21 +180,30 @@ class Run:
 
     def _reclaim(self) -> None:
         self.check_alive()
-        if self.setup.donate:
-            for name in self._lent:
-                group = getattr(self._owned, name)
+        for name in self._lent:
+            group = getattr(self._owned, name)
+            group[:] = fetch(group)
+            if self.setup.donate:
                 for i, array in enumerate(group):  # one by one, so that each original can be freed
                     group[i] = jnp.copy(array)
+            if name == "optimizer" and not self._on_mesh:
+                group[:] = tie(group)
+            elif name == "trained" and not self._on_mesh:
+                for i, pick in enumerate(self.plan.picks):
+                    if isinstance(pick, Block):
+                        group[i] = defer(pick, group[i], pick.take(group[i]))
         self._lent.clear()
 
     def _jit(self, template: Template, batch: Any) -> Any:
         self.check_alive()
         home = home_of(jax.tree.leaves((self._owned, self._borrowed, batch)))
+        self._lent.update(Owned._fields)
         self._owned, self._borrowed = jax.tree.map(
-            lambda array: placed(array, home), (self._owned, self._borrowed)
+            lambda array: placed(array, home), (self._owned.plain(), self._borrowed)
         )
         options: dict[str, Any] = {}
         step, mesh = self.definition, jax.sharding.get_abstract_mesh()
+        self._on_mesh = on_mesh = isinstance(home, NamedSharding)
         if isinstance(home, NamedSharding):
             # Left to itself, XLA may return a leaf in another sharding than it came in.
             shardings = jax.tree.map(lambda array: array.sharding, self._owned)
@@ -190,6 +211,7 @@ class Run:
 
         def train_step(owned: Owned, borrowed: Borrowed, batch: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh):
-                return step(template, owned, borrowed, batch)
+                owned, changed, result = step(template, owned, borrowed, batch)
+                return owned.plain() if on_mesh else owned.tied(), changed, result
 
         return jax.jit(train_step, donate_argnums=[0] * self.setup.donate, **options)

@@ -13,6 +13,7 @@ from treefreeze._halves.updates import apply_updates
 from treefreeze._training import cohorts
 from treefreeze._training.objective import Objective, Outcome
 from treefreeze._training.plan import Plan
+from treefreeze._training.storage import defer, fetch, tie
 from treefreeze._transforms.gradients import packed_gradients
 from treefreeze._transforms.programs import Template
 from treefreeze._transforms.staging import split_result
@@ -23,11 +24,20 @@ Rebuild = Callable[[Sequence[Any]], PyTree]
 
 
 class Owned(NamedTuple):
-    """The arrays that each step replaces, and whose buffers it may reuse."""
+    """The arrays that each step replaces, and whose buffers it may reuse.
+
+    Between steps, some are in the forms that `storage` gives them.
+    """
 
     trained: list[Any]
     state: list[Any]
     optimizer: list[Any]
+
+    def plain(self) -> "Owned":
+        return Owned(*map(fetch, self))
+
+    def tied(self) -> "Owned":
+        return self._replace(optimizer=tie(self.optimizer))
 
 
 class Borrowed(NamedTuple):
@@ -67,7 +77,7 @@ class Step:
 
     def __call__(self, template: Template, owned: Owned, borrowed: Borrowed, batch: Any) -> Any:
         """The next `owned`; the kept leaves that changed, by position; and the step's result."""
-        plan = self.plan
+        plan, owned = self.plan, owned.plain()
         loss = extract(self.objective.loss, is_array)[1](borrowed.loss)
         objective = dataclasses.replace(self.objective, loss=loss)
         scattered = iter(borrowed.scattered)
@@ -97,7 +107,7 @@ class Step:
         )
         packed = jax.tree.leaves(apply_updates(params, plan.half(updates)))
         owned = Owned(
-            [as_strong_array(array) for array in map(put, picks, trained, packed)],
+            list(map(defer, picks, map(as_strong_array, trained), map(as_strong_array, packed))),
             outcome.state,
             [as_strong_array(leaf) for leaf in jax.tree.leaves(state)],
         )
