@@ -8,7 +8,7 @@ theme:
   palette:
     primary: teal
     accent: teal
-  features: [navigation.sections, navigation.footer, content.code.copy, toc.follow]
+  features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
 
 markdown_extensions:
   - admonition

@@ -43,7 +43,7 @@ def soft_take(
     Returns:
         The shape is that of `jnp.take(array, index, axis)`.
 
-    Example:
+    Examples:
         >>> ramp = 10.0 * jnp.arange(9)
         >>> print(f"{tfz.soft_take(ramp, 4.25):.1f}")
         42.5
@@ -78,7 +78,7 @@ def soft_set(
         width: The Gaussian's standard deviation, in elements.
         exact: Write to the nearest element alone, and use the weights only for the slope.
 
-    Example:
+    Examples:
         >>> print(tfz.soft_set(jnp.ones(4), 1.5, 5.0, width=0.1))
         [1. 3. 3. 1.]
         >>> print(tfz.soft_set(jnp.ones(4), 1.8, 5.0, exact=True))
@@ -101,7 +101,7 @@ def soft_add(
     Each value is shared out by the weights of `soft_take`, so the array's sum grows by exactly the
     values' sum. The arguments are those of `soft_set`.
 
-    Example:
+    Examples:
         >>> print(tfz.soft_add(jnp.zeros(4), jnp.array([0.0, 2.5]), 2.0, width=0.01))
         [2. 0. 1. 1.]
     """

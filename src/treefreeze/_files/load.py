@@ -48,7 +48,7 @@ def load(
     Raises:
         ValueError: The file is damaged, or does not fit. The message lists each misfit.
 
-    Example:
+    Examples:
         >>> tfz.save("head.safetensors", {"head": jnp.ones(2)})
         >>> like = {"body": jnp.zeros(2), "head": jnp.zeros(2)}
         >>> tfz.load("head.safetensors", like)["head"].tolist()

@@ -38,7 +38,7 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
     Raises:
         SelectionError: The spec does not fit the tree.
 
-    Example:
+    Examples:
         >>> tuned = {"bias": jnp.ones(2), "table": jnp.ones((1000, 2))}
         >>> tfz.save("delta.safetensors", tuned, tfz.path("table") & tfz.index[-1])
         >>> base = {"bias": jnp.zeros(2), "table": jnp.zeros((1000, 2))}

@@ -24,7 +24,7 @@ def assert_frozen(before: PyTree, after: PyTree, spec: SpecLike = True) -> None:
     Raises:
         AssertionError: It names each leaf that differs, in how many elements and by how much.
 
-    Example:
+    Examples:
         >>> before = {"w": jnp.zeros(3)}
         >>> after = {"w": jnp.array([0.0, 0.0, 0.5])}
         >>> tfz.assert_frozen(before, after, tfz.index[:2])

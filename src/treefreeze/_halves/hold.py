@@ -23,7 +23,7 @@ _Tree = TypeVar("_Tree")
 def stop_gradient(tree: _Tree, spec: SpecLike = True) -> _Tree:
     """The same values, with the selected part a constant to every order and in both modes.
 
-    Example:
+    Examples:
         >>> jax.grad(lambda x: tfz.stop_gradient(x, tfz.index[0]).sum())(jnp.ones(3)).tolist()
         [0.0, 1.0, 1.0]
     """
@@ -48,7 +48,7 @@ def pin(tree: _Tree, values: PyTree, spec: SpecLike) -> _Tree:
         values: A tree of the same structure and shapes, or one scalar for all selected numbers.
         spec: What to replace.
 
-    Example:
+    Examples:
         >>> tfz.pin(jnp.ones(4), 0.0, tfz.index[[0, -1]]).tolist()
         [0.0, 1.0, 1.0, 0.0]
     """

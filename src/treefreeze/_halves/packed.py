@@ -23,7 +23,7 @@ class Packed:
         values: The elements. Whole rows, columns or layers keep the leaf's rank; any other
             selection is a vector in row-major order.
 
-    Example:
+    Examples:
         >>> selected, _ = tfz.partition(jnp.zeros((100, 4)), tfz.index[-8:])
         >>> selected.values.shape
         (8, 4)

@@ -33,7 +33,7 @@ def partition(
         replace: What stands in the holes.
         is_leaf: Subtrees for which this is `True` count as leaves.
 
-    Example:
+    Examples:
         >>> tfz.partition({"depth": 3, "scale": 2.0}, tfz.is_parameter)
         ({'depth': None, 'scale': 2.0}, {'depth': 3, 'scale': None})
     """
@@ -50,7 +50,7 @@ def filter(
 ) -> PyTree:
     """The first half of `partition`, or with `inverse=True` its second.
 
-    Example:
+    Examples:
         >>> tfz.filter({"a": 1.0, "b": 2.0}, "a")
         {'a': 1.0, 'b': None}
     """
@@ -91,7 +91,7 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     Raises:
         ValueError: The trees differ in structure, or half of a packed leaf has no counterpart.
 
-    Example:
+    Examples:
         >>> selected, rest = tfz.partition(jnp.arange(4.0), tfz.index[:2])
         >>> tfz.combine(jax.tree.map(lambda x: x + 10, selected), rest).tolist()
         [10.0, 11.0, 2.0, 3.0]

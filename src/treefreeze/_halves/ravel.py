@@ -83,7 +83,7 @@ def ravel(
     Returns:
         `(vector, unravel)`. `unravel.names` labels each element of the vector.
 
-    Example:
+    Examples:
         >>> model = {"offset": 0.5, "peaks": jnp.array([[1.0, 2.0], [3.0, 4.0]])}
         >>> vector, unravel = tfz.ravel(model, frozen=tfz.index[:, 1])
         >>> dict(zip(unravel.names, vector.tolist()))

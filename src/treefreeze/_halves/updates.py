@@ -28,7 +28,7 @@ def apply_updates(model: _Tree, updates: PyTree) -> _Tree:
         ValueError: An update is neither a scalar nor of its leaf's shape, or the leaf's dtype
             cannot hold it.
 
-    Example:
+    Examples:
         >>> tfz.apply_updates({"c": 2.0, "d": 1}, {"c": -0.5, "d": None})
         {'c': 1.5, 'd': 1}
     """

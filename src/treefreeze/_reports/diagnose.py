@@ -117,7 +117,7 @@ def diagnose(
     Returns:
         A report to print. Its `findings` are empty if the gradient is healthy.
 
-    Example:
+    Examples:
         >>> def loss(p):
         ...     return jnp.where(p["x"] > 0, jnp.sqrt(p["x"]), 0)
         >>> (finding,) = tfz.diagnose(loss, {"x": -1.0}).findings

@@ -49,7 +49,7 @@ def plot(
     Returns:
         A pyplot figure, to show or to save.
 
-    Example:
+    Examples:
         >>> tree = {"bias": jnp.zeros(4), "table": jnp.zeros((100, 4))}
         >>> figure = tfz.plot(tree, frozen=tfz.path("table") & tfz.index[:-8])
         >>> figure.savefig("trainable.png")

@@ -98,7 +98,7 @@ def summary(
     Returns:
         The table. Its `.trainable` and `.frozen` count parameter elements.
 
-    Example:
+    Examples:
         >>> tree = {"bias": jnp.zeros(4), "steps": 0, "table": jnp.zeros((100, 4))}
         >>> tfz.summary(tree, frozen=tfz.path("table") & tfz.index[:-8])
         name   shape     dtype    elements  trainable  of total  why not all

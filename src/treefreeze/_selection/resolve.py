@@ -26,7 +26,7 @@ def select(tree: PyTree, spec: SpecLike) -> Selection:
     Raises:
         SelectionError: The spec does not fit the tree, or a pattern in it matches nothing.
 
-    Example:
+    Examples:
         >>> tree = {"bias": jnp.zeros(4), "table": jnp.zeros((100, 4))}
         >>> selection = tfz.select(tree, tfz.path("table") & tfz.index[-8:])
         >>> selection.paths, selection.size

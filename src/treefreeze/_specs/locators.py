@@ -111,7 +111,7 @@ def path(*patterns: Pattern, optional: bool = False) -> Spec:
             last item of a list or tuple.
         optional: Allow a pattern to match nothing. Otherwise that raises `SelectionError`.
 
-    Example:
+    Examples:
         >>> tree = {"head": {"bias": 0.0}, "layers": [{"bias": 0.0, "w": 1.0}] * 2}
         >>> tfz.select(tree, tfz.path("head", "layers.-1.w")).paths
         ('head.bias', 'layers.1.w')
@@ -149,7 +149,7 @@ def instance(*types: type | UnionType, optional: bool = False) -> Spec:
         *types: Classes, such as `equinox.nn.LayerNorm` or `nnx.LoRAParam`.
         optional: Allow a type to match nothing. Otherwise that raises `SelectionError`.
 
-    Example:
+    Examples:
         >>> tree = {"norm": eqx.nn.LayerNorm(4), "w": jnp.ones(4)}
         >>> tfz.select(tree, tfz.instance(eqx.nn.LayerNorm)).paths
         ('norm.weight', 'norm.bias')
@@ -209,7 +209,7 @@ def at(getter: Callable[[Any], Any], *, optional: bool = False) -> Spec:
         getter: A function from the tree to a node, or to several.
         optional: Allow it to find nothing. Otherwise that raises `SelectionError`.
 
-    Example:
+    Examples:
         >>> mlp = eqx.nn.MLP(2, 2, 4, depth=1, key=jax.random.key(0))
         >>> tfz.select(mlp, tfz.at(lambda m: m.layers[-1])).paths
         ('layers.1.weight', 'layers.1.bias')

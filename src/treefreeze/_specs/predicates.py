@@ -61,7 +61,7 @@ class _Leaf(Spec):
 def leaf(predicate: Callable[[Any], Any]) -> Spec:
     """Select the leaves for which `predicate(leaf)` is `True`.
 
-    Example:
+    Examples:
         >>> tree = {"b": jnp.ones(2), "name": "net", "w": jnp.ones((2, 2))}
         >>> tfz.select(tree, tfz.is_array & tfz.leaf(lambda x: x.ndim == 1)).paths
         ('b',)

@@ -46,7 +46,7 @@ class Trainer(Generic[_Model]):
             With `False` the trainer survives such errors, and each step waits for the device.
         trace: A spec for Python numbers among a step's arguments to trace, as in `filter_jit`.
 
-    Example:
+    Examples:
         >>> def loss(model, x, y):
         ...     return jnp.mean((model["slope"] * x + model["offset"] - y) ** 2)
         >>> model = {"offset": 1.0, "slope": 0.0}

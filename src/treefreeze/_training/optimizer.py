@@ -102,7 +102,7 @@ def filter_optimizer(
     `value_fn` are translated to that half, so `optax.lbfgs` works. Compute them with
     `filter_value_and_grad`: `optax.value_and_grad_from_state` would find only a half.
 
-    Example:
+    Examples:
         >>> model = {"decoder": jnp.ones(2), "encoder": jnp.ones(2)}
         >>> optimizer = tfz.filter_optimizer(optax.sgd(0.5), frozen="encoder")
         >>> state = optimizer.init(model)

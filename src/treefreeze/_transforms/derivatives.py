@@ -52,7 +52,7 @@ def filter_grad(
     Raises:
         SelectionError: When called, if a spec does not fit the model or leaves nothing to train.
 
-    Example:
+    Examples:
         >>> gradient = tfz.filter_grad(lambda p: p["c"] ** 2 * p["d"])({"c": 2.0, "d": 1})
         >>> float(gradient["c"]), gradient["d"]
         (4.0, None)
@@ -87,7 +87,7 @@ def filter_value_and_grad(
 ) -> Any:
     """Like `filter_grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
 
-    Example:
+    Examples:
         >>> value, gradient = tfz.filter_value_and_grad(jnp.sum, frozen=tfz.index[0])(jnp.ones(3))
         >>> float(value), gradient.tolist()
         (3.0, [0.0, 1.0, 1.0])
@@ -124,7 +124,7 @@ def filter_jacfwd(
 
     Under each leaf of the output it has the model's structure.
 
-    Example:
+    Examples:
         >>> tfz.filter_jacfwd(jnp.cumsum, frozen=tfz.index[0])(jnp.ones(2)).tolist()
         [[0.0, 0.0], [0.0, 1.0]]
     """
@@ -158,7 +158,7 @@ def filter_jacrev(
 ) -> Any:
     """Like `filter_jacfwd`, in reverse mode: faster if there are fewer outputs than inputs.
 
-    Example:
+    Examples:
         >>> tfz.filter_jacrev(jnp.cumsum, frozen=tfz.index[1])(jnp.ones(2)).tolist()
         [[1.0, 0.0], [1.0, 0.0]]
     """
@@ -194,7 +194,7 @@ def filter_hessian(
 
     To invert a Hessian, take it through `ravel`, which leaves those rows and columns out.
 
-    Example:
+    Examples:
         >>> tfz.filter_hessian(lambda x: x.sum() ** 2, frozen=tfz.index[0])(jnp.ones(2)).tolist()
         [[0.0, 0.0], [0.0, 2.0]]
     """

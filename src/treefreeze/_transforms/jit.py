@@ -164,7 +164,7 @@ def filter_jit(
         trace: A spec for Python numbers to trace as well, over the arguments by parameter name.
         **jit_kwargs: Passed to `jax.jit`.
 
-    Example:
+    Examples:
         >>> @tfz.filter_jit(trace="lr")
         ... def decay(model, lr):
         ...     return {**model, "w": model["w"] * (1 - lr)}

@@ -32,7 +32,7 @@ def nan_safe(fun: Any = None, *, has_aux: bool = False) -> Any:
         has_aux: Whether `fun` returns `(output, aux)`. A value that reaches only `aux` counts as
             discarded. Pass `has_aux` to the derivative transform as well.
 
-    Example:
+    Examples:
         >>> def roots(x):
         ...     return jnp.where(x > 0, jnp.sqrt(x), 0).sum()
         >>> print(jax.grad(roots)(jnp.array([-1.0, 4.0])))
