@@ -53,16 +53,34 @@ def test_an_earlier_checkpoint_rewinds_the_same_trainer(tmp_path):
     assert contents(trainer) == expected
 
 
-def test_state_that_the_first_step_widened_is_restored(tmp_path):
+@pytest.mark.parametrize(
+    ("start", "dtype"),
+    [(jnp.zeros((), jnp.bfloat16), jnp.float32), (0, jnp.float32), (0.0, jnp.bfloat16)],
+)
+def test_state_whose_dtype_the_first_step_changed_is_restored(start, dtype, tmp_path):
     def loss(w, total):
-        return jnp.sum(w**2), total + jnp.float32(0.1)
+        return jnp.sum(w**2), (total + jnp.float32(0.1)).astype(dtype)
 
-    start = jnp.zeros((), jnp.bfloat16)
     trainer, twin = (tfz.Trainer(loss, jnp.ones(2), optax.sgd(0.1), state=start) for _ in "ab")
+    trainer.save(tmp_path / "start")
     trainer.step()
     trainer.save(tmp_path / "run")
     twin.restore(tmp_path / "run")
-    assert twin.state == np.float32(0.1)
+    trainer.restore(tmp_path / "start")
+    assert twin.state.tobytes() == np.asarray(0.1, dtype).tobytes()
+    assert (trainer.state, trainer.state.dtype) == (0, jnp.asarray(start).dtype)
+
+
+@pytest.mark.parametrize("saved_weak", [True, False])
+def test_a_frozen_leaf_is_restored_as_weakly_or_strongly_typed_as_it_was(saved_weak, tmp_path):
+    def make(weak):
+        model = {"scale": jnp.asarray(0.37, None if weak else "float32"), "w": jnp.bfloat16(3)}
+        return tfz.Trainer(lambda m: m["w"] * m["scale"], model, optax.sgd(0.1), frozen="scale")
+
+    saved, restored = make(saved_weak), make(not saved_weak)
+    saved.save(tmp_path / "run")
+    restored.restore(tmp_path / "run")
+    assert restored.step().tobytes() == saved.step().tobytes()
 
 
 def test_load_reads_the_model_out_of_a_checkpoint(tmp_path):

@@ -1,6 +1,7 @@
 """The loop around `step`: batches, interrupts and the progress display."""
 
 import collections
+import concurrent.futures
 import itertools
 import signal
 
@@ -71,6 +72,25 @@ def test_ctrl_c_during_a_step_lets_that_step_finish():
     assert (trainer.steps, trainer.model) == (2, 2)
     assert trainer.step(False) == 4
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_a_bare_step_unless_it_is_pressed_again(presses):
+    def interrupted(w):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return w**2
+
+    trainer, handler = halving(interrupted), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step()
+    assert (trainer.steps, trainer.model) == ((1, 4) if presses == 1 else (0, 8))
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_trainer_works_in_another_thread():
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert pool.submit(halving().step).result() == 64
 
 
 def test_an_interrupt_while_loading_data_leaves_the_trainer_usable():

@@ -92,3 +92,26 @@ def test_a_partly_trained_array_is_read_saved_and_restored_with_its_last_update(
     assert [w[:, 0].tolist() for w in (table, trainer.model, read)] == [
         [0, -n, 0, 0] for n in range(3)
     ]
+
+
+def test_a_trace_may_read_the_trainer_but_not_step_it_and_does_it_no_harm():
+    x, trainable = jnp.arange(8.0), ~(tfz.path("2") & tfz.index[0])
+    trainer, twin = (
+        tfz.Trainer(loss, make_model(), optax.adam(0.1), trainable=trainable) for _ in "ab"
+    )
+    for _ in range(2):
+        with pytest.raises(TypeError, match="outside `jit`"):
+            jax.jit(lambda: trainer.step(x))()
+        assert trainer.step(x) == twin.step(x)
+        read = jax.jit(lambda: (trainer.model, trainer.opt_state))()
+        assert_same(read, (twin.model, twin.opt_state))
+
+
+def test_a_line_search_works_on_part_of_a_bfloat16_array():
+    def distance(w):
+        return jnp.sum((w.astype(jnp.float32) - 1) ** 2)
+
+    start = jnp.zeros((3, 2), jnp.bfloat16)
+    trainer = tfz.Trainer(distance, start, optax.lbfgs(), trainable=tfz.index[1])
+    trainer.fit(steps=2, progress=False)
+    np.testing.assert_allclose(np.float32(trainer.model[:, 0]), [0, 1, 0], atol=0.01)

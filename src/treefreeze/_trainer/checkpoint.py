@@ -17,18 +17,23 @@ from treefreeze._training.plan import Plan
 from treefreeze._training.run import Run
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import is_inexact_array, is_number, is_numeric, shape_of
+from treefreeze._trees.leaves import (
+    is_array,
+    is_inexact_array,
+    is_key,
+    is_number,
+    is_numeric,
+    shape_of,
+)
 from treefreeze._trees.outline import Outline
 
 _RECORD = "treefreeze.trainer"
 
 
 def save(file: archive.File, run: Run) -> None:
-    run.check_alive()
-    progress = run.progress(lend=False)
-    model = run.model(lend=False)
+    model, progress = run.model(), run.progress()
     entries = {}
-    for group, tree in ("model", model), ("state", run.state(False)), ("optimizer", progress.state):
+    for group, tree in ("model", model), ("state", run.state()), ("optimizer", progress.state):
         entries.update({name: leaf for name, leaf in _named(group, tree) if is_numeric(leaf)})
     names = file_names(Outline(model))
 
@@ -42,6 +47,7 @@ def save(file: archive.File, run: Run) -> None:
 
     record = {
         "steps": run.steps,
+        "weak": [name for name, leaf in entries.items() if _is_weak(leaf)],
         "selection": store("selection", dict(enumerate(run.plan.selection._picks))),
         "cohorts": [
             {"members": store(f"cohorts.{i}", members), "lags": lags}
@@ -59,9 +65,12 @@ def restore(file: archive.File, run: Run) -> Run:
             f'"{file}" was not written by Trainer.save.\n  To start from the weights in it, make '
             "a Trainer of treefreeze.load(file, model)."
         )
-    model = _fill(file, entries, "model", run.blank_model())
-    state = _fill(file, entries, "state", run.state(lend=False))
     record = archive.json_object(file, metadata, _RECORD)
+    if not isinstance(weak := record.get("weak", []), list):
+        raise archive.damaged(file, "its list of weakly typed leaves is malformed")
+    model, state = run.blanks()
+    model = _fill(file, entries, weak, "model", model)
+    state = _fill(file, entries, weak, "state", state)
     try:
         outline = Outline(model)
         selected = _picks(record["selection"], outline, entries)
@@ -77,7 +86,7 @@ def restore(file: archive.File, run: Run) -> Run:
         steps = int(record["steps"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise archive.damaged(file, f"its record of the run is malformed ({error})") from None
-    optimizer = _fill(file, entries, "optimizer", run.setup.fresh_state(plan, model))
+    optimizer = _fill(file, entries, weak, "optimizer", run.setup.fresh_state(plan, model))
     return Run(run.setup, plan, model, state, Progress(optimizer, cohorts), steps)
 
 
@@ -86,13 +95,17 @@ def _named(group: str, tree: PyTree) -> list[tuple[str, Any]]:
     return list(zip(file_names(outline), outline.leaves, strict=True))
 
 
-def _fill(file: archive.File, entries: dict[str, Any], group: str, like: PyTree) -> PyTree:
+def _fill(
+    file: archive.File, entries: dict[str, Any], weak: list[str], group: str, like: PyTree
+) -> PyTree:
     """`like`, with every number in it taken from the file."""
     named = _named(group, like)
     wanted = {name: leaf for name, leaf in named if is_numeric(leaf)}
     stored = {name for name in entries if name == group or name.startswith(f"{group}.")}
     if group != "model":
-        wanted = {name: _widened(leaf, entries.get(name)) for name, leaf in wanted.items()}
+        wanted = {
+            name: _as_stepped(leaf, entries.get(name), group) for name, leaf in wanted.items()
+        }
     problems = [
         f"{heading}: {listed(list(map(quoted, sorted(names))))}."
         for heading, names in (
@@ -111,25 +124,45 @@ def _fill(file: archive.File, entries: dict[str, Any], group: str, like: PyTree)
         raise ValueError("\n  ".join([heading, *problems[:10], remedy]))
     _, unflatten = shared_variables(like)
     return unflatten(
-        [_place(entries[name], wanted[name]) if name in wanted else leaf for name, leaf in named]
+        [
+            _place(entries[name], wanted[name], name in weak) if name in wanted else leaf
+            for name, leaf in named
+        ]
     )
 
 
-def _widened(like: Any, stored: Any) -> Any:
-    """The first step may widen a state, as float32 updates do to bfloat16 moments."""
-    if is_inexact_array(like) and is_inexact_array(stored) and like.dtype != stored.dtype:
-        dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
-        if dtype.itemsize > like.dtype.itemsize:
-            sharding = like.sharding if like.committed else None
-            return jax.ShapeDtypeStruct(like.shape, dtype, sharding=sharding)
+def _as_stepped(like: Any, stored: Any, group: str) -> Any:
+    """`like`, in the stored dtype if a step could have given it that.
+
+    A loss may return its state in any dtype. An optimiser's can only widen, as bfloat16 moments do
+    under float32 updates.
+    """
+    if not is_array(stored) or is_key(stored) or is_key(like) or like.dtype == stored.dtype:
+        return like
+    dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
+    inexact = is_inexact_array(like) and is_inexact_array(stored)
+    if group == "state" or (inexact and dtype.itemsize > like.dtype.itemsize):
+        return _retyped(like, dtype)
     return like
 
 
-def _place(stored: Any, like: Any) -> Any:
-    # A number is static and an array is traced. To go on bit for bit, each must stay what it was.
+def _place(stored: Any, like: Any, weak: bool) -> Any:
+    # A number is static, an array is traced, and a weak one takes on the dtype of what it meets.
+    # To go on bit for bit, each must stay what it was.
     if is_number(stored):
         return stored
+    if weak != _is_weak(like):
+        return place(stored, _retyped(like, stored.dtype, weak))
     return jax.device_put(stored) if is_number(like) else place(stored, like)
+
+
+def _is_weak(leaf: Any) -> bool:
+    return getattr(leaf, "weak_type", False)
+
+
+def _retyped(like: Any, dtype: Any, weak: bool = False) -> jax.ShapeDtypeStruct:
+    sharding = like.sharding if getattr(like, "committed", False) else None
+    return jax.ShapeDtypeStruct(shape_of(like), dtype, sharding=sharding, weak_type=weak)
 
 
 def _picks(record: Any, outline: Outline, entries: dict[str, Any]) -> dict[int, Pick]:

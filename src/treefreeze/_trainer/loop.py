@@ -4,8 +4,6 @@ import collections
 import contextlib
 import inspect
 import itertools
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -28,12 +26,10 @@ def fit(
     total = _total(batches, steps)
     objective = current().setup.objective
     display = progress_display(total) if progress else contextlib.nullcontext(lambda *_: None)
-    with display as report, _Interrupts() as interrupts:
+    with display as report:
         losses = _Losses(report)
         for batch in itertools.islice(itertools.repeat(()) if batches is None else batches, steps):
-            interrupts.hold = True
             result = current().step((_arguments(batch, objective.of_batch), {}))
-            interrupts.release()
             losses.add(result[0] if objective.has_aux else result)
         return losses.finish()
 
@@ -99,34 +95,3 @@ class _Losses:
             self._chunks.append(np.array(jax.device_get(losses)))
             self._count += len(losses)
             self._report(self._count, float(self._chunks[-1][-1]))
-
-
-class _Interrupts:
-    """Holds Ctrl-C back while a step has the trainer's buffers. A second one goes through."""
-
-    def __init__(self) -> None:
-        self.hold = False
-        self._held: Any = None
-        self._previous: Any = None
-
-    def __enter__(self) -> "_Interrupts":
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is threading.main_thread() and callable(handler):
-            self._previous = signal.signal(signal.SIGINT, self._handle)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
-
-    def _handle(self, *details: Any) -> None:
-        if self.hold and self._held is None:
-            self._held = details
-        else:
-            self._previous(*details)
-
-    def release(self) -> None:
-        self.hold = False
-        details, self._held = self._held, None
-        if details is not None:
-            self._previous(*details)

@@ -27,6 +27,7 @@ class Trainer(Generic[_Model]):
 
     It never invalidates or changes an array that you passed in or were handed. To make that so,
     the step after you read `model`, `state` or `opt_state` first copies their trained arrays.
+    Ctrl-C waits for the current step, so the trainer can be saved or go on afterwards.
 
     What an NNX model changes in itself is carried from step to step, and a variable that two
     layers share is one parameter. Complex gradients are conjugated, so that they descend. The
@@ -132,8 +133,6 @@ class Trainer(Generic[_Model]):
         self, batches: Any = None, steps: int | None = None, progress: bool = True
     ) -> Float[Array, " steps"]:
         """Take a step for each batch, and return the losses.
-
-        After Ctrl-C the trainer is whole, and can be saved or go on.
 
         Args:
             batches: An iterable. A tuple in it is spread over the loss's arguments. Leave it out

@@ -10,15 +10,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from treefreeze._elements.picks import put, take
-from treefreeze._elements.region import Block
 from treefreeze._specs.spec import Spec
 from treefreeze._training import statistics
 from treefreeze._training.cohorts import Progress
+from treefreeze._training.interrupts import HeldInterrupt
 from treefreeze._training.objective import Objective
 from treefreeze._training.placement import home_of, packed_in_place, placed
 from treefreeze._training.plan import Plan
 from treefreeze._training.step import Borrowed, Owned, Step
-from treefreeze._training.storage import defer, fetch, stand_in, tie
+from treefreeze._training.storage import defer_blocks, stand_in, tie, unstore
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.programs import Programs, Template
 from treefreeze._trees.flatten import PyTree, extract, flatten
@@ -91,45 +91,46 @@ class Run:
         self._programs: Programs[_Program] = Programs(setup.trace)
         self._lost = self._on_mesh = False
 
-    def model(self, lend: bool = True) -> PyTree:
-        """The model. Without `lend`, its trained arrays last only until the next step."""
-        trained = self._group("trained", lend)
+    def model(self) -> PyTree:
+        trained = self._lend("trained")
         for i, (position, pick) in enumerate(zip(self.plan.trained, self.plan.picks, strict=True)):
             if (wide := self._wide.get(position)) is not None:
                 # JAX trains a rounded copy of a float64 NumPy array; its frozen part stays exact.
                 trained[i] = put(pick, wide, np.asarray(take(pick, trained[i])).astype(wide.dtype))
         return self.plan.model(trained, list(self._kept.values()))
 
-    def blank_model(self) -> PyTree:
-        """A tree with the model's shapes, dtypes and devices. A failed run still has those."""
+    def state(self) -> PyTree:
+        return self.definition.rebuild_state(self._lend("state"))
+
+    def progress(self) -> Progress:
+        state = self.definition.rebuild_optimizer(self._lend("optimizer"))
+        return Progress(state, self.definition.cohorts)
+
+    def blanks(self) -> tuple[PyTree, PyTree]:
+        """The model and its state for their shapes, dtypes and devices, which outlive a failure."""
         pairs = zip(self.plan.trained, self._owned.trained, strict=True)
         trained = [self._wide.get(position, stand_in(item)) for position, item in pairs]
-        return self.plan.model(trained, list(self._kept.values()))
-
-    def state(self, lend: bool = True) -> PyTree:
-        return self.definition.rebuild_state(self._group("state", lend))
-
-    def progress(self, lend: bool = True) -> Progress:
-        state = self.definition.rebuild_optimizer(self._group("optimizer", lend))
-        return Progress(state, self.definition.cohorts)
+        model = self.plan.model(trained, list(self._kept.values()))
+        return model, self.definition.rebuild_state(self._owned.state)
 
     def check_alive(self) -> None:
         if self._lost:
             raise RuntimeError(_LOST)
 
-    def _group(self, name: str, lend: bool) -> list[Any]:
+    def _lend(self, name: str) -> list[Any]:
+        self.check_alive()
+        self._lent.add(name)
         group = getattr(self._owned, name)
-        if lend:
-            self.check_alive()
-            self._lent.add(name)
-            group[:] = fetch(group)
-        return fetch(group)
+        with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
+            unstore(group)
+        return list(group)
 
     def step(self, call: Call) -> Any:
         program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
-        if program.jitted is None:
-            return self._first_step(program, batch)
-        return self._step(program.jitted, batch)
+        with HeldInterrupt():
+            if program.jitted is None:
+                return self._first_step(program, batch)
+            return self._step(program.jitted, batch)
 
     def lower(self, call: Call) -> jax.stages.Lowered:
         program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
@@ -175,31 +176,29 @@ class Run:
     def _frozen_statistics(self) -> statistics.Statistics:
         if not self._owned.state and not self.plan.running:
             return {}
-        model, state = self.model(lend=False), self.state(lend=False)
-        return statistics.of_frozen_layers(model, state, self.plan.selection._picks)
+        return statistics.of_frozen_layers(*self.blanks(), self.plan.selection._picks)
 
     def _reclaim(self) -> None:
         self.check_alive()
+        _refuse_to_be_traced()
         for name in self._lent:
             group = getattr(self._owned, name)
-            group[:] = fetch(group)
+            unstore(group)
             if self.setup.donate:
                 for i, array in enumerate(group):  # one by one, so that each original can be freed
                     group[i] = jnp.copy(array)
             if name == "optimizer" and not self._on_mesh:
                 group[:] = tie(group)
             elif name == "trained" and not self._on_mesh:
-                for i, pick in enumerate(self.plan.picks):
-                    if isinstance(pick, Block):
-                        group[i] = defer(pick, group[i], pick.take(group[i]))
+                defer_blocks(group, self.plan.picks)
         self._lent.clear()
 
     def _jit(self, template: Template, batch: Any) -> Any:
-        self.check_alive()
-        home = home_of(jax.tree.leaves((self._owned, self._borrowed, batch)))
-        self._lent.update(Owned._fields)
+        _refuse_to_be_traced()
+        owned = Owned(*map(self._lend, Owned._fields))
+        home = home_of(jax.tree.leaves((owned, self._borrowed, batch)))
         self._owned, self._borrowed = jax.tree.map(
-            lambda array: placed(array, home), (self._owned.plain(), self._borrowed)
+            lambda array: placed(array, home), (owned, self._borrowed)
         )
         options: dict[str, Any] = {}
         step, mesh = self.definition, jax.sharding.get_abstract_mesh()
@@ -215,3 +214,9 @@ class Run:
                 return owned.plain() if on_mesh else owned.tied(), changed, result
 
         return jax.jit(train_step, donate_argnums=[0] * self.setup.donate, **options)
+
+
+def _refuse_to_be_traced() -> None:
+    """Under a trace even work on concrete arrays gives tracers, which the run must not keep."""
+    if is_traced(jax.device_put(0)):
+        raise TypeError(_TRACED)

@@ -91,7 +91,10 @@ class Step:
             return objective(plan, trained, borrowed.kept, self.rebuild_state(owned.state), call)
 
         def value_fn(half: PyTree) -> Any:
-            return evaluate(list(map(put, picks, owned.trained, jax.tree.leaves(half)))).value
+            # A line search may try values of a wider dtype than the model's.
+            pairs = zip(jax.tree.leaves(half), owned.trained, strict=True)
+            values = [value.astype(array.dtype) for value, array in pairs]
+            return evaluate(list(map(put, picks, owned.trained, values))).value
 
         outcome, gradients = self._differentiate(evaluate, owned.trained, picks)
         changed = dict(outcome.changed)

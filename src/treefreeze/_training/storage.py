@@ -57,6 +57,13 @@ def defer(pick: Pick, array: Any, values: Any) -> Any:
     return _Deferred(array if integers is None else _as(array, integers), values, pick)
 
 
+def defer_blocks(arrays: list[Any], picks: Sequence[Pick]) -> None:
+    """Give plain trained arrays, in place, the form in which a step returns them."""
+    for i, pick in enumerate(picks):
+        if isinstance(pick, Block):
+            arrays[i] = defer(pick, arrays[i], pick.take(arrays[i]))
+
+
 def tie(arrays: Sequence[Any]) -> list[Any]:
     """`arrays`, with small ones of a dtype taken out and put at the end in bundles."""
     small: dict[Any, list[int]] = collections.defaultdict(list)
@@ -84,6 +91,14 @@ def fetch(items: Sequence[Any]) -> list[Any]:
             loose.append(item)
     supply = iter(loose)
     return [tied[p] if p in tied else next(supply) for p in range(len(loose) + len(tied))]
+
+
+def unstore(items: list[Any]) -> None:
+    """`fetch` in place. It writes one array at a time, so that each old one can be freed."""
+    for i, item in enumerate(items):
+        if isinstance(item, _Deferred):
+            [items[i]] = fetch([item])
+    items[:] = fetch(items)
 
 
 def stand_in(item: Any) -> Any:
