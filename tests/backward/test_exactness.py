@@ -199,3 +199,30 @@ def test_error_if_still_checks_the_backward_steps_of_frozen_layers():
 
     with pytest.raises(Exception, match="alarm"):
         jax.block_until_ready(jax.jit(tfz.filter_grad(loss, trainable=LAST_LAYERS))(W))
+
+
+@pytest.mark.parametrize("rows", [np.s_[:2], np.s_[2:]])
+def test_an_unsigned_index_too_large_for_int32_is_clipped_to_the_last_row(rows):
+    def loss(w):
+        huge = jnp.array([2**31 + 5], jnp.uint32)
+        return jnp.take(w, huge, mode="clip").sum() + lax.dynamic_slice(w, huge, (1,)).sum()
+
+    expected = np.zeros(4)
+    expected[rows] = np.array([0, 0, 0, 2])[rows]
+    gradient = jax.jit(tfz.filter_grad(loss, trainable=tfz.index[rows]))(np.ones(4))
+    assert gradient.tolist() == expected.tolist()
+
+
+def test_a_stack_may_return_keys():
+    def loss(w, keys):
+        def layer(h, inputs):
+            return jnp.tanh(h @ inputs[0]), jax.random.fold_in(inputs[1], 1)
+
+        h, keys = lax.scan(layer, X, (w, keys))
+        return h.sum(), jax.random.key_data(keys)
+
+    keys = jax.random.split(jax.random.key(0), len(W))
+    gradient, aux = jax.jit(tfz.filter_grad(loss, trainable=LAST_LAYERS, has_aux=True))(W, keys)
+    dense, expected = jax.grad(loss, has_aux=True)(W, keys)
+    assert_close(gradient, np.where(LAST_LAYERS, dense, 0))
+    assert aux.tolist() == expected.tolist()

@@ -173,3 +173,12 @@ def test_scattered_and_traced_masks_are_reported(log):
     assert "scattered" in lowered_step(normal(4, 4), lambda w: X @ w, diagonal)[1][""]
     jax.make_jaxpr(lambda w, m: tfz.filter_grad(jnp.sum, trainable=m)(w))(normal(4, 4), diagonal)
     assert "traced" in log.messages[-1]
+
+
+def test_the_weights_that_nnx_remat_hands_back_are_not_copied():
+    keys = jax.random.split(jax.random.key(0), 24)
+    model = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(keys)
+    layer = nnx.remat(lambda h, layer: jnp.tanh(layer(h)))
+    stack = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    lowered, _ = lowered_step(model, lambda m, x: stack(x, m), tfz.index[-2:], BATCH[:2, :64])
+    assert scratch(lowered) < model.kernel[...].nbytes / 2

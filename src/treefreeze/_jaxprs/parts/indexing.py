@@ -48,7 +48,7 @@ def _scatter(eqn: JaxprEqn, part: Part) -> Step | None:
     def run(operand: Any, indices: Any, updates: Any) -> Any:
         if not set(placed) & set(part.cut_axes):
             return rebind(eqn, [operand, indices, updates], part)
-        columns = jnp.unstack(jnp.asarray(indices, int), axis=-1)
+        columns = jnp.unstack(_signed(indices), axis=-1)
         indices = jnp.stack(list(map(renumbered, columns, indexed)), axis=-1)
         return rebind(eqn, [operand, indices, updates], part, **_NO_PROMISES)
 
@@ -61,6 +61,14 @@ _NO_PROMISES = {
     "indices_are_sorted": False,
     "unique_indices": False,
 }
+
+
+def _signed(indices: Any) -> Any:
+    """Indices as ordinary integers. One that is too large for those stays too large."""
+    indices, dtype = jnp.asarray(indices), jnp.result_type(int)
+    if jnp.iinfo(indices.dtype).max > (largest := jnp.iinfo(dtype).max):
+        indices = jnp.minimum(indices, largest)
+    return indices.astype(dtype)
 
 
 def _places(indices: Any, line: Line) -> Any:
@@ -96,7 +104,7 @@ def _dynamic_update_slice(eqn: JaxprEqn, part: Part) -> Step | None:
     def run(operand: Any, update: Any, *starts: Any) -> Any:
         covered = jnp.ones(operand.shape, bool)
         for axis in sliding:
-            start = jnp.clip(jnp.asarray(starts[axis], int), 0, part.shape[axis] - window[axis])
+            start = jnp.clip(_signed(starts[axis]), 0, part.shape[axis] - window[axis])
             offsets = jnp.asarray(part.indices(axis), int) - start
             inside = (offsets >= 0) & (offsets < window[axis])
             covered &= lax.broadcast_in_dim(inside, operand.shape, [axis])

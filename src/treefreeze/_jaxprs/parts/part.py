@@ -80,6 +80,8 @@ class Part:
         """This part of an array of zeros whose type is `aval`."""
         packed = aval.update(shape=self.packed_shape, sharding=self.sharding(aval.sharding))
         with on_mesh_of(aval):
+            if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):  # JAX's zero would be a float0.
+                return self.laid_out(jnp.zeros(self.packed_shape, aval.dtype), aval)
             return ad.zeros_like_aval(packed)
 
     def laid_out(self, value: Any, aval: Any) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from treefreeze._elements.region import Block
 from treefreeze._jaxprs.parts import arithmetic, axes, control, indexing, pieces, scan  # noqa: F401
 from treefreeze._jaxprs.parts.fallbacks import Fallbacks
+from treefreeze._jaxprs.parts.forwarding import forwarded
 from treefreeze._jaxprs.parts.part import Held, Part
 from treefreeze._jaxprs.parts.plan import Plan, whole
 from treefreeze._jaxprs.walk import trace
@@ -32,15 +33,17 @@ def gradient_blocks(
         return [*gradients, *leaves]
 
     closed, args = trace(flat)
-    wanted = list(map(whole, closed.jaxpr.outvars))
+    wanted: list[Any] = list(map(whole, closed.jaxpr.outvars))
+    passed_on = {i: args[arg] for i, arg in enumerate(forwarded(closed)) if arg is not None}
     for position, block in enumerate(blocks):
+        passed_on.pop(position, None)
         if block is not None:
             wanted[position] = Part(block.shape, block.axes)
-    plan = Plan(closed, wanted)
+    plan = Plan(closed, [None if i in passed_on else part for i, part in enumerate(wanted)])
     found = plan.run(list(map(Held, args, map(whole, closed.jaxpr.invars))))
     values = [
-        held.value if held.part.is_whole else held.take(part)
-        for held, part in zip(found, wanted, strict=True)
+        passed_on[i] if i in passed_on else held.value if held.part.is_whole else held.take(part)
+        for i, (held, part) in enumerate(zip(found, wanted, strict=True))
     ]
     fallbacks = Fallbacks(plan)
     reasons = {i: reason for i in range(len(blocks)) if (reason := fallbacks.reason(i))}
