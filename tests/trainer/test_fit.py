@@ -13,6 +13,14 @@ import pytest
 import treefreeze as tfz
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that was started in the background ignores SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def halving(loss=lambda w, *batch: w**2):
     return tfz.Trainer(loss, 8.0, optax.sgd(0.25))
 
