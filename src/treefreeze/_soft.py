@@ -144,13 +144,14 @@ def _apply(
     working = dtype if jnp.finfo(dtype).bits >= 32 else np.float32
     shape = (*array.shape[:axis], *index.shape, *array.shape[axis + 1 :])
     values = tuple(_broadcast(value, shape, working) for value in values)
-    index = index.astype(np.float64 if index.dtype == np.float64 else np.finfo(working).dtype)
+    real = np.float64 if index.dtype == np.float64 else np.finfo(working).dtype
+    index = index.astype(real if jnp.issubdtype(index.dtype, jnp.floating) else index.dtype)
 
     radius = array.shape[axis]
     if not is_traced(width):  # Leave out the elements whose weight is below the rounding error.
-        reach = float(width) * math.sqrt(-2 * math.log(np.finfo(index.dtype).eps))
+        reach = float(width) * math.sqrt(-2 * math.log(np.finfo(real).eps))
         radius = max(1, math.ceil(min(reach, radius)))
-    arrays = array.astype(working), index, jnp.asarray(width).astype(index.dtype), values
+    arrays = array.astype(working), index, jnp.asarray(width).astype(real), values
     return _run(operation, axis, radius, bool(exact), *arrays).astype(dtype)
 
 
@@ -159,7 +160,9 @@ def _run(operation: Callable[..., Any], axis: int, radius: int, exact: bool, *ar
     array, index, width, values = arrays
     soft, hard = _windows(index[..., None], width, radius, array.shape[axis], axis)
     result = operation(array, soft, *values)
-    return borrow_slope(operation(array, hard, *values), result) if exact else result
+    if not exact:
+        return result
+    return borrow_slope(jax.lax.stop_gradient(operation(array, hard, *values)), result)
 
 
 def _broadcast(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -177,7 +180,11 @@ def _broadcast(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
 
 def _windows(index: Any, width: Any, radius: int, length: int, axis: int) -> tuple[_Window, ...]:
     """The Gaussian window around each position, and the window of its nearest element alone."""
-    nearest = jnp.clip(jnp.round(index).clip(0, length).astype(int), 0, length - 1)
+    given, index = index, index.astype(width.dtype)
+    rounded = jnp.round(index).clip(0, length)
+    if jnp.issubdtype(given.dtype, jnp.integer):  # A float32 skips some positions beyond 2**24.
+        rounded = jnp.where(index == rounded, given.astype(int), rounded.astype(int))
+    nearest = jnp.clip(rounded.astype(int), 0, length - 1)
     offset = jnp.clip(index - nearest.astype(index.dtype), -_FARTHEST, _FARTHEST)
     size = min(length, 2 * radius + 1)
     steps = jnp.expand_dims(jnp.arange(size), range(index.ndim - 1))

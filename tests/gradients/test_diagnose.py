@@ -205,3 +205,41 @@ def test_misuse_is_explained():
         diagnose(jnp.sin, jnp.ones(2))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: diagnose(jnp.sin, x))(1.0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: lambda p: 2 * f(p)])
+def test_it_sees_into_a_nan_safe_wherever_that_stands(wrap):
+    def fun(p):
+        repaired = jnp.where(p["a"] > 0, jnp.log(p["a"]), 0)
+        length = jnp.sqrt(p["b"])
+        return repaired + length + jnp.round(p["c"])
+
+    report = diagnose(wrap(nan_safe(fun)), dict.fromkeys("abcd", 0.0))
+    assert facts(report) == [
+        ("nonfinite", ("b",), "sqrt", False),
+        ("blocked", ("c",), "round", False),
+        ("unused", ("d",), None, False),
+    ]
+    assert (report.findings[0].file, report.findings[0].line) == (__file__, line_of(fun, "sqrt"))
+
+
+def test_a_nan_safe_that_was_not_told_of_aux_is_found_out():
+    def fun(x):
+        roots = jnp.sqrt(x)
+        return roots[1], roots
+
+    x = jnp.array([0.0, 1.0])
+    assert diagnose(nan_safe(fun, has_aux=True), x, has_aux=True).findings == []
+    (finding,) = diagnose(nan_safe(fun), x, has_aux=True).findings
+    assert finding.operation == "sqrt"
+    assert "has_aux=True" in finding.advice
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda b: jnp.heaviside(b, 0.5), lambda b: lax.while_loop(lambda c: c < b, jnp.exp, 0.0)],
+    ids=["heaviside", "while"],
+)
+def test_a_leaf_that_is_only_compared_is_blocked(step):
+    report = diagnose(lambda p: p["a"] * step(p["b"]), {"a": 1.0, "b": 2.0})
+    assert facts(report) == [("blocked", ("b",), "lt", False)]

@@ -193,9 +193,9 @@ def test_a_custom_rule_decides_which_inputs_matter(custom):
 
 
 def test_what_a_custom_rule_discards_is_repaired_though_its_body_keeps_it():
-    by_jvp = jax.custom_jvp(lambda y: y)
+    by_jvp, by_vjp = jax.custom_jvp(lambda y: y), jax.custom_vjp(lambda y: y)
     by_jvp.defjvps(lambda t, _, y: jnp.where(y > 0, t, 0))
-    by_vjp = with_backward(lambda y, g: jnp.where(y > 0, g, 0), lambda y: y)
+    by_vjp.defvjp(lambda y: (by_vjp(y), y), lambda y, g: (jnp.where(y > 0, g, 0),))
     for custom in (by_jvp, by_vjp, with_backward(lambda y, g: 0 * g, lambda y: y)):
         slope = jax.grad(nan_safe(lambda x, f=custom: f(jnp.sqrt(x)).sum()))(X[1:])
         assert slope[0] == 0
@@ -380,3 +380,67 @@ def test_code_that_discards_nothing_costs_no_more_arithmetic():
         for f in (fun, nan_safe(fun))
     )
     assert safe == plain
+
+
+def test_a_tie_falls_as_it_does_in_jax_though_a_derivative_rounds_differently():
+    def spectral_norm(w):
+        return jnp.linalg.norm(w, 2)
+
+    repaired, plain = jax.jit(jax.grad(nan_safe(spectral_norm))), jax.jit(jax.grad(spectral_norm))
+    for seed in range(20):
+        w = jax.nn.initializers.orthogonal()(jax.random.key(seed), (8, 8))
+        assert_allclose(repaired(w), plain(w), atol=1e-5)
+
+
+def test_a_rule_whose_value_is_not_its_body_s_decides_what_is_discarded():
+    shifted = jax.custom_vjp(lambda x: x)
+    shifted.defvjp(lambda x: (x + 1, None), lambda _, g: (g,))
+    fun = nan_safe(lambda x: jnp.maximum(shifted(x), 0.5))
+    assert jax.value_and_grad(fun)(0.0) == (1, 1)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_an_element_that_a_rule_masks_still_counts_through_its_value_at_second_order(kind):
+    def clipped(x, slope):
+        return jnp.where(jnp.abs(x) < 1, slope, 0)
+
+    if kind == "jvp":
+        through = jax.custom_jvp(lambda x: x)
+        through.defjvp(lambda xs, ts: (xs[0], clipped(xs[0], ts[0])))
+    else:
+        through = jax.custom_vjp(lambda x: x)
+        through.defvjp(lambda x: (x, x), lambda x, g: (clipped(x, g),))
+    fun, x = lambda x: through(jnp.sinh(x)).sum() ** 2, jnp.array([0.5, 2.0])
+    expected = jax.hessian(fun)(x)
+    assert expected[0, 1] != 0
+    assert_allclose(jax.hessian(nan_safe(fun))(x), expected, rtol=1e-5)
+
+
+def test_an_operation_with_no_derivative_may_be_used_on_constants():
+    fun = nan_safe(lambda x: (jnp.ones(2).at[0].apply(jnp.sin) * x).sum())
+    assert_allclose(jax.grad(fun)(jnp.ones(2)), [np.sin(1), 1], rtol=1e-6)
+
+
+def test_a_nested_nan_safe_does_not_hide_what_the_outer_one_discards():
+    inner = nan_safe(lambda y: lax.map(jnp.sin, y))
+    gradient = jax.grad(nan_safe(lambda x: inner(jnp.sqrt(x))[2]))(X)
+    assert_allclose(gradient, [0, 0, np.cos(2) / 4], rtol=1e-6)
+
+
+def test_the_where_of_logsumexp_discards():
+    fun = nan_safe(lambda w: jax.nn.logsumexp(jnp.log(w), where=w > 0))
+    assert_allclose(jax.grad(fun)(X), [0, 0, 0.25], rtol=1e-6)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_convolution_of_sharded_images_is_repaired(manual):
+    def loss(kernel, images):
+        return roots(lax.conv(images, kernel, (1,), "VALID"))
+
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    gradient = jax.grad(nan_safe(loss))
+    if manual:
+        gradient = jax.shard_map(gradient, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    with jax.set_mesh(mesh):
+        images = jax.device_put(np.tile(X, (2, 1, 1)), P("data"))
+        assert_allclose(jax.jit(gradient)(jnp.ones((1, 1, 1)), images), 2, rtol=1e-6)

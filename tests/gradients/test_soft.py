@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
-from treefreeze import soft_add, soft_set, soft_take
+from treefreeze import nan_safe, soft_add, soft_set, soft_take
 
 ARRAY = np.random.default_rng(0).normal(size=(3, 20, 2)).astype(np.float32)
 ROW = ARRAY[0, :, 0]
@@ -153,3 +153,15 @@ def test_half_precision_arrays_are_indexed_at_full_precision():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_whole_position_too_large_for_float32_is_read_exactly():
+    array = jnp.zeros(2**24 + 3).at[2**24 + 1].set(1)
+    assert soft_take(array, 2**24 + 1, exact=True) == 1
+
+
+def test_a_discarded_exact_read_keeps_no_nan_alive():
+    def read(x):
+        return soft_take(jnp.arange(5.0), jnp.sqrt(x), exact=True)[1]
+
+    assert jax.grad(nan_safe(read))(jnp.array([-1.0, 4.0]))[0] == 0

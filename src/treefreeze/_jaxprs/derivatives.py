@@ -49,17 +49,18 @@ def jvp(fun: Flat, args: list[Any], tangents: list[Any]) -> tuple[list[Any], lis
     return outputs, spread(chosen(slopes, moved), moved)
 
 
-def with_jvp(fun: Flat, rule: Callable[..., Any], args: list[Any], extra: Any = None) -> list[Any]:
+def with_jvp(
+    fun: Flat, rule: Callable[..., Any], args: list[Any], extra: Any = None, name: str = "nan_safe"
+) -> list[Any]:
     """Call `fun(args)`, to be differentiated by `rule(args, tangents, extra)`.
 
     The rule may run long after this call, so any traced value that it needs goes in `extra`.
     """
 
-    @jax.custom_jvp
-    def nan_safe(args: list[Any], extra: Any) -> list[Any]:
-        return fun(args)
+    custom = jax.custom_jvp(lambda args, extra: fun(args))
+    custom.fun.__name__ = name
 
-    @functools.partial(nan_safe.defjvp, symbolic_zeros=True)
+    @functools.partial(custom.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
         args, extra = primals
         outputs, slopes = rule(args, [None if _is_zero(t) else t for t in tangents[0]], extra)
@@ -68,7 +69,7 @@ def with_jvp(fun: Flat, rule: Callable[..., Any], args: list[Any], extra: Any = 
             for output, slope in zip(outputs, slopes, strict=True)
         ]
 
-    return nan_safe(args, extra)
+    return custom(args, extra)
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -97,6 +98,11 @@ def vjp(eqn: JaxprEqn, operands: list[Any], moving: Sequence[bool]) -> tuple[lis
 
 def inexact_results(eqn: JaxprEqn) -> list[bool]:
     return [is_inexact(var) for var in eqn.outvars]
+
+
+def trace_primal(eqn: JaxprEqn, moving: Sequence[bool]) -> ClosedJaxpr:
+    """An equation as it runs while it is being differentiated, `operands -> results`."""
+    return jax.make_jaxpr(lambda args: vjp(eqn, args, moving)[0])([x.aval for x in eqn.invars])
 
 
 def trace_jvp(eqn: JaxprEqn, moving: Sequence[bool]) -> tuple[ClosedJaxpr, list[bool]]:

@@ -54,6 +54,9 @@ BARRIERS = _names("bitcast_convert_type ceil floor round sign stop_gradient")
 # Act on each matrix of a batch alone.
 FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
 
+# Have a derivative that computes the results in its own way, which may round differently.
+REDERIVED = _names("custom_jvp_call custom_vjp_call eig eigh svd")
+
 CONTRACTIONS = _names("conv_general_dilated dot_general")
 
 ROUTING = IDENTITIES | REARRANGEMENTS | INDEXING

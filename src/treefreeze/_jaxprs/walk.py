@@ -76,6 +76,11 @@ def sub_jaxprs(eqn: JaxprEqn) -> list[ClosedJaxpr]:
     ]
 
 
+def function_name(eqn: JaxprEqn) -> str:
+    """The name of the function that an equation with one sub-jaxpr calls."""
+    return sub_jaxprs(eqn)[0].jaxpr.debug_info.func_name
+
+
 def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn], **changes: Any) -> Any:
     """A copy of an open or closed jaxpr that has other equations."""
     if isinstance(jaxpr, Jaxpr):
@@ -94,8 +99,13 @@ def map_sub_jaxprs(eqn: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:
     return eqn.replace(params={name: visit(value) for name, value in eqn.params.items()})
 
 
-def inline_calls(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """Replace every nested `jit` by its equations. Loops and branches are not entered."""
+def inline_calls(
+    closed: ClosedJaxpr, also: Callable[[JaxprEqn], bool] = lambda _: False
+) -> ClosedJaxpr:
+    """Replace every nested `jit`, and the calls that `also` picks, by their equations.
+
+    Loops and branches are not entered.
+    """
     consts: dict[Var, Any] = {}
     eqns: list[JaxprEqn] = []
 
@@ -111,7 +121,7 @@ def inline_calls(closed: ClosedJaxpr) -> ClosedJaxpr:
             consts[fresh] = value
         for eqn in callee.jaxpr.eqns:
             source = eqn.source_info.replace(name_stack=scope + eqn.source_info.name_stack)
-            if eqn.primitive.name in PLAIN_CALLS:
+            if eqn.primitive.name in PLAIN_CALLS or also(eqn):
                 results = splice(sub_jaxprs(eqn)[0], rename(eqn.invars), source.name_stack)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]

@@ -82,6 +82,7 @@ _NO_SLOPE = "It passes no derivative. Use a smooth function there, or list these
 _REPAIR = (
     "The value that causes this is discarded later, but JAX still multiplies its slope by zero, "
     "which gives NaN. Wrap the function and leave its code as it is: jax.grad(tfz.nan_safe(fun)). "
+    "If it returns (value, aux), give nan_safe has_aux=True as well. "
     "Where a jnp.where switches, you get the slope of the branch taken."
 )
 _NO_REPAIR = (

@@ -16,7 +16,6 @@ from treefreeze._selection.resolve import resolve_trainable
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._transforms.gradients import zero_outside
-from treefreeze._transforms.nan_safe import NanSafe
 from treefreeze._transforms.tracing import explain_concretization, own_nnx_objects
 from treefreeze._trees.flatten import PyTree, flatten, replaced
 from treefreeze._trees.leaves import describe, is_traced, shape_of
@@ -130,11 +129,10 @@ def diagnose(
     picks = resolve_trainable(outline, trainable, frozen)
     positions = [position for position, pick in enumerate(picks) if pick is not False]
     arrays = [outline.leaves[position] for position in positions]
-    plain = fun.__wrapped__ if isinstance(fun, NanSafe) else fun
 
     def loss(arrays: list[Any]) -> Any:
         model = outline.treedef.unflatten(replaced(outline.leaves, positions, arrays))
-        own, rest, keywords = own_nnx_objects((plain, args, kwargs))
+        own, rest, keywords = own_nnx_objects((fun, args, kwargs))
         result = own(model, *rest, **keywords)
         value = value_and_aux(result)[0] if has_aux else result
         if shape_of(value) != ():
@@ -148,7 +146,7 @@ def diagnose(
         return [zero_outside(g, picks[p]) for g, p in zip(gradients, positions, strict=True)]
 
     program = explain_concretization("diagnose", lambda: jax.make_jaxpr(loss)(arrays))
-    value, faults = find_faults(program, arrays, restrict, repaired=plain is not fun)
+    value, faults = find_faults(program, arrays, restrict)
     paths: dict[Fault, list[str]] = {}
     for position, own_faults in zip(positions, faults, strict=True):
         for fault in dict.fromkeys(own_faults):

@@ -12,6 +12,13 @@ from treefreeze._transforms.mutation import watch
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import extract, flatten
 
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class TracedCall:
@@ -70,7 +77,7 @@ def own_nnx_objects(tree: Any) -> Any:
 def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
     try:
         return run()
-    except jax.errors.ConcretizationTypeError as error:
+    except _NEEDS_A_VALUE as error:
         error.add_note(
             f"{transform} traces the function as jax.jit does, so Python cannot read an array's "
             "value in it. Choose with jnp.where or jax.lax.cond instead."

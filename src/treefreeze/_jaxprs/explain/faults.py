@@ -36,7 +36,7 @@ class Fault:
 
 
 def find_faults(
-    closed: ClosedJaxpr, args: list[Any], restrict: Callable[[list[Any]], list[Any]], repaired: bool
+    closed: ClosedJaxpr, args: list[Any], restrict: Callable[[list[Any]], list[Any]]
 ) -> tuple[Any, list[list[Fault]]]:
     """The value of a scalar program, and the faults in the gradient of each of its inputs.
 
@@ -44,7 +44,6 @@ def find_faults(
         closed: The program.
         args: Its inputs.
         restrict: Zeroes the parts of the gradients that are of no interest.
-        repaired: Whether to look at the repaired gradient rather than JAX's.
     """
     labels = Labelled(silence_jaxpr(closed))
 
@@ -62,8 +61,8 @@ def find_faults(
     def repair(program: ClosedJaxpr, args: list[Any]) -> list[Any]:
         return run_repaired(program, args, 1)
 
-    value, before = causes(repair if repaired else evaluate)
-    after = causes(repair)[1] if any(before) and not repaired else before
+    value, before = causes(evaluate)
+    after = causes(repair)[1] if any(before) else before
     return value, [
         [*_nonfinite(old, new), *_stopped(routes)]
         for old, new, routes in zip(before, after, routes_to_output(labels), strict=True)

@@ -7,9 +7,11 @@ from jax.extend.core import JaxprEqn, Var
 from treefreeze._jaxprs.derivatives import spread, trace_jvp, trace_vjp
 from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Labelled, Site
 from treefreeze._jaxprs.operations import BARRIERS
+from treefreeze._jaxprs.repair.marker import is_repair
 from treefreeze._jaxprs.walk import (
     PLAIN_CALLS,
     ClosedJaxpr,
+    close,
     is_array,
     is_inexact,
     scan_layout,
@@ -54,8 +56,15 @@ class _Search:
 
     def _step(self, eqn: JaxprEqn, routes: list[Routes]) -> list[Routes]:
         name, bodies, anywhere = eqn.primitive.name, sub_jaxprs(eqn), _NOWHERE.union(*routes)
-        if name in PLAIN_CALLS or name in ("remat2", "shard_map"):
+        if name == "jit" and eqn.params["name"] == "heaviside":  # It passes on only a NaN.
+            comparison = next(e for e in bodies[0].jaxpr.eqns if not is_inexact(e.outvars[0]))
+            return [self._stopped(comparison, anywhere), anywhere]
+        if name in PLAIN_CALLS or name in ("remat2", "shard_map") or is_repair(eqn):
             return self.through(bodies[0], routes)
+        if name == "while":
+            tested = self.through(close(eqn.params["cond_jaxpr"]), [anywhere])
+            tested = tested[: eqn.params["cond_nconsts"]]
+            return [*tested, *[anywhere] * (len(eqn.invars) - len(tested))]
         if name == "cond":
             branches = [self.through(body, routes) for body in bodies]
             return [anywhere, *(_NOWHERE.union(*each) for each in zip(*branches, strict=True))]

@@ -4,10 +4,20 @@ import dataclasses
 import re
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
+from treefreeze._jaxprs.repair.marker import is_repair, repaired_outputs
+from treefreeze._jaxprs.repair.program import run_repaired
 from treefreeze._jaxprs.source import Location, locate
-from treefreeze._jaxprs.walk import ClosedJaxpr, close, map_sub_jaxprs, sub_jaxprs, with_equations
+from treefreeze._jaxprs.walk import (
+    ClosedJaxpr,
+    close,
+    function_name,
+    map_sub_jaxprs,
+    sub_jaxprs,
+    with_equations,
+)
 
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _LABEL = "treefreeze_site_"
@@ -27,8 +37,7 @@ class Site:
     def operation(self) -> str:
         """The primitive's name, or that of a function with a derivative of its own."""
         if self.is_custom:
-            name = sub_jaxprs(self.path[-1])[0].jaxpr.debug_info.func_name
-            return name.strip("_").removesuffix("_impl")
+            return function_name(self.path[-1]).strip("_").removesuffix("_impl")
         return self.path[-1].primitive.name
 
     def locate(self, derived: JaxprEqn | None = None) -> Location:
@@ -55,7 +64,17 @@ class Labelled:
             scope = eqn.source_info.name_stack.extend(f"{_LABEL}{len(self._sites)}")
             site = Site((*enclosing, eqn))
             self._sites.append(site)
-            if not site.is_custom:
+            if is_repair(eqn):
+                eqn = _repairing(eqn, self._label(sub_jaxprs(eqn)[0], site.path))
+            elif not site.is_custom:
                 eqn = map_sub_jaxprs(eqn, lambda body, path=site.path: self._label(body, path))
             eqns.append(eqn.replace(source_info=eqn.source_info.replace(name_stack=scope)))
         return with_equations(jaxpr, eqns)
+
+
+def _repairing(eqn: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
+    """A call of `nan_safe` with another body. Its derivative must be made anew from that."""
+    outputs = repaired_outputs(eqn)
+    program = jax.make_jaxpr(lambda args: run_repaired(body, args, outputs))(body.in_avals)
+    (call,) = program.jaxpr.eqns
+    return eqn.replace(params=call.params)

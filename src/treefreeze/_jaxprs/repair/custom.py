@@ -3,6 +3,7 @@
 The body of a straight-through `clip` discards the very inputs that its derivative lets through.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,16 +17,20 @@ from treefreeze._jaxprs.derivatives import (
     inexact_results,
     spread,
     trace_jvp,
+    trace_primal,
     trace_vjp,
     vjp,
     with_jvp,
 )
 from treefreeze._jaxprs.repair.engine import Plan, pull, replay, rule
-from treefreeze._jaxprs.repair.masks import ALL, Mask, zeros
+from treefreeze._jaxprs.repair.masks import ALL, Mask, intersection, is_partial, union, zeros
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
 from treefreeze._jaxprs.repair.rules import with_surviving_nans
 from treefreeze._jaxprs.repair.support import run_backward, supports
-from treefreeze._jaxprs.walk import ClosedJaxpr, bind, is_inexact
+from treefreeze._jaxprs.walk import ClosedJaxpr, bind, function_name, is_inexact, sub_jaxprs
+
+# The functions whose rules are being searched. Most rules call their own function.
+_SEARCHING = contextvars.ContextVar("searching", default=frozenset[str]())
 
 
 @rule("custom_jvp_call")
@@ -47,12 +52,12 @@ def _custom_jvp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     inner = open_rule(args, moving, closed)
     inner.require_linear()
     found = pull(inner, [*[None] * len(masks), *chosen(masks, moved)], tangents_only=True)
+    found = spread(found[len(args) :], moving)
+    if function_name(eqn) == "_logsumexp_impl":
+        # JAX's rule applies `where=` by multiplying by zero, and its body by discarding.
+        found = list(map(intersection, found, pull(Probe(sub_jaxprs(eqn)[0], args, moving), masks)))
     return _plan(
-        eqn,
-        probe,
-        masks,
-        spread(found[len(args) :], moving),
-        lambda args: with_jvp(functools.partial(bind, eqn), push, args, masks),
+        eqn, probe, masks, found, lambda xs: with_jvp(functools.partial(bind, eqn), push, xs, masks)
     )
 
 
@@ -106,4 +111,21 @@ def _plan(
     # An operand that the rule ignores gets no cotangent in the first place. It must stay
     # unguarded, because it may scale the derivative, and so count at second order.
     found = [ALL if mask is None else mask for mask in found]
+    if any(map(is_partial, found)):
+        found = list(map(union, found, _behind_the_value(eqn, probe, masks)))
     return Plan(with_surviving_nans(eqn, probe, masks, found, elementwise=True), run=run)
+
+
+def _behind_the_value(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
+    """The elements from which the rule computes its value. A second derivative follows those."""
+    name = sub_jaxprs(eqn)[0].jaxpr.debug_info.func_src_info
+    if name in _SEARCHING.get():
+        return [None] * len(eqn.invars)
+    token = _SEARCHING.set(_SEARCHING.get() | {name})
+    try:
+        moving, closed = _trace(functools.partial(trace_primal, eqn), eqn, probe)
+        found = pull(Probe(closed, probe.values(eqn.invars), moving), masks)
+    finally:
+        _SEARCHING.reset(token)
+    # Where a partial mask has become `ALL`, an operation without a rule has lost track of it.
+    return [None if m is ALL and any(map(is_partial, masks)) else m for m in found]

@@ -76,12 +76,19 @@ def replay(probe: Probe, args: Sequence[Any], seeds: Sequence[Mask]) -> list[Any
     """Run the probed program for real, side effects included, with its guards in place."""
     _, plans = _plan_all(probe, probe.jaxpr.eqns, seeds)
 
+    # A choice, and any value that one is made from, is computed once. Otherwise rounding could
+    # make the masks disagree with the program.
     def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        # A choice is made once, so that rounding cannot make the masks disagree with the program.
         chosen = all(probe.has_computed(var) and not is_inexact(var) for var in eqn.outvars)
         if chosen and not eqn.effects:
             return probe.values(eqn.outvars)
-        return _run(eqn, plans[eqn], operands, [probe.is_tangent(atom) for atom in eqn.invars])
+        results = _run(eqn, plans[eqn], operands, [probe.is_tangent(atom) for atom in eqn.invars])
+        return [
+            borrow_slope(probe[var], result)
+            if is_inexact(var) and var in probe.consulted
+            else result
+            for var, result in zip(eqn.outvars, results, strict=True)
+        ]
 
     return evaluate(probe.closed, args, step)
 

@@ -65,7 +65,9 @@ def _convolution(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
         return jax.lax.conv_general_dilated(pixels, kernel, *(params[key] for key in geometry))
 
     grouped = mask.reshape(batch * groups, filters // groups, *mask.shape[2:]).any(1, keepdims=True)
-    transpose = jax.linear_transpose(convolve, jnp.zeros((batch * groups, 1, *image), jnp.float32))
+    # Made from the mask, the example is sharded as it is.
+    lanes = by_batch([grouped], 1, grouped.ndim).astype(jnp.float32)
+    transpose = jax.linear_transpose(convolve, lanes * np.ones((1, 1, *image), np.float32))
     pixels = transpose(grouped.astype(jnp.float32))[0].reshape(batch, groups, *image) > 0.5
     pixels = jnp.repeat(pixels, channels // groups, axis=1)
     used = by_batch([jnp.moveaxis(mask, 1, 0)], 1, mask.ndim)

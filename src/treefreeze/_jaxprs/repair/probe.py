@@ -1,14 +1,17 @@
 """The values inside a program, computed only when a rule asks for them."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from treefreeze._jaxprs.derivatives import trace_primal
 from treefreeze._jaxprs.effects import has_side_effects, silence
-from treefreeze._jaxprs.operations import BARRIERS
+from treefreeze._jaxprs.operations import BARRIERS, REDERIVED
+from treefreeze._jaxprs.repair.marker import is_repair
 from treefreeze._jaxprs.walk import (
     Atom,
     ClosedJaxpr,
@@ -32,13 +35,18 @@ class Probe:
         args: Its inputs. `None` stands for a value that is not available, such as a tangent.
         moving: For each input, whether a derivative is being taken with respect to it.
         detach: Whether the values are constants to JAX's differentiation.
+
+    Attributes:
+        consulted: The variables whose values have been asked for.
     """
 
     def __init__(
         self, closed: ClosedJaxpr, args: Sequence[Any], moving: Sequence[bool], detach: bool = True
     ) -> None:
-        self.closed = inline_calls(closed)
+        # Guards do the work of a nested `nan_safe`. Values that keep their slopes still need it.
+        self.closed = inline_calls(closed, lambda eqn: detach and is_repair(eqn))
         self.jaxpr = jaxpr = self.closed.jaxpr
+        self.consulted: set[Var] = set()
         self._detach = detach
         self._eqns = [silence(eqn) for eqn in jaxpr.eqns]
         self._makers = {var: i for i, eqn in enumerate(self._eqns) for var in eqn.outvars}
@@ -80,6 +88,8 @@ class Probe:
 
     def __getitem__(self, atom: Atom) -> Any:
         self.require([atom])
+        if isinstance(atom, Var):
+            self.consulted.add(atom)
         needed, pending = set(), [atom]
         while pending:
             var = pending.pop()
@@ -87,10 +97,20 @@ class Probe:
                 needed.add(self._makers[var])
                 pending += self._eqns[self._makers[var]].invars
         for eqn in (self._eqns[i] for i in sorted(needed)):
-            results = bind(eqn, [self._read(operand) for operand in eqn.invars])
+            results = self._compute(eqn, [self._read(operand) for operand in eqn.invars])
             self._values.update(zip(eqn.outvars, results, strict=True))
         aval: Any = atom.aval
         return jnp.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else self._read(atom)
+
+    def _compute(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """An equation's results as differentiation gives them, so that ties fall as in JAX."""
+        moving = self.moving(eqn.invars)
+        if self._detach and eqn.primitive.name in REDERIVED and any(moving):
+            # A rule may have effects, or refuse an operand that `moving` overestimates.
+            with contextlib.suppress(Exception):
+                inner = Probe(trace_primal(eqn, moving), operands, [False] * len(operands))
+                return inner.values(inner.jaxpr.outvars)
+        return bind(eqn, operands)
 
     def _read(self, atom: Atom) -> Any:
         value = read(self._values, atom)

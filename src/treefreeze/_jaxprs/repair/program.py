@@ -7,6 +7,7 @@ from typing import Any
 from treefreeze._jaxprs.derivatives import borrow_slope, jvp, with_jvp
 from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.repair.engine import guarded
+from treefreeze._jaxprs.repair.marker import marked_name
 from treefreeze._jaxprs.repair.masks import ALL
 from treefreeze._jaxprs.repair.probe import Probe
 from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate, is_array, is_inexact
@@ -27,7 +28,9 @@ def run_repaired(closed: ClosedJaxpr, args: list[Any], outputs: int) -> list[Any
         return jvp(functools.partial(_guarded, closed, outputs, moving), args, tangents)
 
     # A call that is never differentiated runs the program as it is.
-    return with_jvp(functools.partial(evaluate, closed), differentiate, args)
+    return with_jvp(
+        functools.partial(evaluate, closed), differentiate, args, name=marked_name(outputs)
+    )
 
 
 def _guarded(

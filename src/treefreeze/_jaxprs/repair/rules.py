@@ -21,7 +21,7 @@ from treefreeze._jaxprs.repair.masks import (
     union,
     zeros,
 )
-from treefreeze._jaxprs.repair.probe import Probe
+from treefreeze._jaxprs.repair.probe import NoRule, Probe
 from treefreeze._jaxprs.walk import is_inexact, shape_of
 
 
@@ -114,9 +114,12 @@ def _contest(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
 def _transpose(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) -> list[Mask]:
     """Send masks through the equation's own derivative, in which no two terms can cancel."""
     inexact = [is_inexact(atom) for atom in eqn.invars]
-    _, pullback = vjp(eqn, operands, inexact)
     pairs = zip(masks, eqn.outvars, strict=True)
-    (counts,) = pullback([indicator(mask, var) for mask, var in pairs if is_inexact(var)])
+    cotangents = [indicator(mask, var) for mask, var in pairs if is_inexact(var)]
+    try:
+        (counts,) = vjp(eqn, operands, inexact)[1](cotangents)
+    except NotImplementedError as error:  # It has no derivative, which is fine for constants.
+        raise NoRule from error
     return spread([count != 0 for count in counts], inexact)
 
 
