@@ -22,7 +22,7 @@ from treefreeze._training.storage import defer_blocks, stand_in, tie, unstore
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.programs import Programs, Template
 from treefreeze._trees.flatten import PyTree, extract, flatten
-from treefreeze._trees.leaves import as_strong_array, is_numeric, is_too_wide, is_traced
+from treefreeze._trees.leaves import as_strong_array, is_numeric, is_staging, is_too_wide, is_traced
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
 _LOST = (
@@ -160,7 +160,7 @@ class Run:
         return recipe.cook([], computed)
 
     def _first_step(self, program: _Program, batch: Any) -> Any:
-        if any(map(is_traced, batch)):
+        if is_staging() or any(map(is_traced, batch)):
             raise TypeError(_TRACED)
         jitted = self._jit(program.template, batch)
         before = self._frozen_statistics()
@@ -180,7 +180,8 @@ class Run:
 
     def _reclaim(self) -> None:
         self.check_alive()
-        _refuse_to_be_traced()
+        if is_staging():  # the run must not keep tracers
+            raise TypeError(_TRACED)
         for name in self._lent:
             group = getattr(self._owned, name)
             unstore(group)
@@ -194,7 +195,6 @@ class Run:
         self._lent.clear()
 
     def _jit(self, template: Template, batch: Any) -> Any:
-        _refuse_to_be_traced()
         owned = Owned(*map(self._lend, Owned._fields))
         home = home_of(jax.tree.leaves((owned, self._borrowed, batch)))
         self._owned, self._borrowed = jax.tree.map(
@@ -214,9 +214,3 @@ class Run:
                 return owned.plain() if on_mesh else owned.tied(), changed, result
 
         return jax.jit(train_step, donate_argnums=[0] * self.setup.donate, **options)
-
-
-def _refuse_to_be_traced() -> None:
-    """Under a trace even work on concrete arrays gives tracers, which the run must not keep."""
-    if is_traced(jax.device_put(0)):
-        raise TypeError(_TRACED)

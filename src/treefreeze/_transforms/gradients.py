@@ -13,7 +13,7 @@ from treefreeze._elements.region import Block, Points, Region
 from treefreeze._errors import quoted
 from treefreeze._jaxprs.parts.part import on_mesh_of
 from treefreeze._jaxprs.parts.program import gradient_blocks
-from treefreeze._trees.leaves import is_traced
+from treefreeze._trees.leaves import is_staging, is_traced
 
 _LOGGER = logging.getLogger("treefreeze")
 
@@ -44,7 +44,7 @@ def full_gradients(
 ) -> tuple[tuple[Any, list[Any]], list[Any]]:
     """The loss's results, and each array's full-shape gradient, zero where it is not picked."""
     # Skipping work takes the loss's whole program, and outside `jit` it may branch on values.
-    if all(pick is True for pick in picks) or not _is_staging():
+    if all(pick is True for pick in picks) or not is_staging():
         results, gradients = jax.value_and_grad(loss, has_aux=True, **options)(arrays)
     else:
         results, gradients, _ = _gradients(loss, arrays, picks, names, **options)
@@ -70,11 +70,6 @@ def _unsuitable(pick: TracedPick) -> str | None:
     if isinstance(pick, Points):
         return "the selected elements are scattered, rather than whole rows, columns or layers"
     return "its mask is traced, so fix it first with `select`" if is_traced(pick) else None
-
-
-def _is_staging() -> bool:
-    # `grad` and `vmap` trace only what depends on their arguments; `jit` traces even this.
-    return is_traced(jax.lax.iota(jnp.int32, 1))
 
 
 def _full_shape(gradient: Any, pick: TracedPick, array: Any) -> Any:

@@ -83,6 +83,11 @@ def describe(value: Any) -> str:
     return ("Python " if is_number(value) else "") + type(value).__name__
 
 
+def is_staging() -> bool:
+    """Whether even work on concrete arrays is traced: so under `jit`, but not `grad` or `vmap`."""
+    return is_traced(jax.lax.iota(jnp.int32, 1))
+
+
 def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     """A JAX array that is not weakly typed, so that arithmetic on it returns its own type."""
     array = jnp.asarray(value)
