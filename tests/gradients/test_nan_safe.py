@@ -444,3 +444,24 @@ def test_a_convolution_of_sharded_images_is_repaired(manual):
     with jax.set_mesh(mesh):
         images = jax.device_put(np.tile(X, (2, 1, 1)), P("data"))
         assert_allclose(jax.jit(gradient)(jnp.ones((1, 1, 1)), images), 2, rtol=1e-6)
+
+
+def test_a_ragged_product_ignores_discarded_rows_and_the_experts_that_only_they_use():
+    def fun(rows, experts):
+        products = lax.ragged_dot(jnp.sqrt(rows), jnp.sqrt(experts), jnp.array([2, 0, 1]))
+        return products[1].sum()
+
+    rows, experts = jnp.array([[-1.0], [4.0], [1.0]]), jnp.array([9.0, -1.0, -1.0])[:, None, None]
+    by_row, by_expert = jax.grad(nan_safe(fun), (0, 1))(rows, experts)
+    assert_allclose(by_row.ravel(), [0, 3 / 4, 0], rtol=1e-6)
+    assert_allclose(by_expert.ravel(), [2 / 6, 0, 0], rtol=1e-6)
+
+
+def test_a_ragged_product_that_is_finite_keeps_its_gradient():
+    def fun(args):
+        return jnp.sum(jnp.maximum(lax.ragged_dot(*args, jnp.array([1, 3, 0, 2])), 0) ** 2)
+
+    rng = np.random.default_rng(0)
+    args = [jnp.asarray(rng.normal(size=shape), float) for shape in ((7, 2), (4, 2, 3))]
+    for repaired, plain in zip(jax.grad(nan_safe(fun))(args), jax.grad(fun)(args), strict=True):
+        assert_allclose(repaired, plain, rtol=1e-5)

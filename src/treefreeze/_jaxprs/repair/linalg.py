@@ -40,6 +40,21 @@ def _dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     return Plan(lanes, fill=0.0)
 
 
+@rule("ragged_dot_general")
+def _ragged_dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    """Rows times the matrix of each one's group, as in a mixture of experts."""
+    (mask,), numbers = masks, eqn.params["ragged_dot_dimension_numbers"]
+    layout = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    usual = jax.tree.leaves((layout, numbers.rhs_group_dimensions)) == [1, 1, 0, 0]
+    if mask is ALL or mask.ndim != 2 or not usual:
+        raise NoRule
+    sizes = probe[eqn.invars[2]]
+    before = jnp.cumsum(jnp.pad(mask, ((1, 0), (0, 0))), axis=0, dtype=jnp.int32)
+    ends = jnp.cumsum(sizes)
+    used = before.at[ends].get(mode="clip") > before.at[ends - sizes].get(mode="clip")
+    return Plan([jnp.any(mask, 1, keepdims=True), used[:, None], None], fill=0.0)
+
+
 def _arrange(array: Any, places: Sequence[int]) -> Any:
     """Sort the axes of an array by the places where they belong."""
     return jnp.transpose(array, np.argsort(places).tolist())
