@@ -143,6 +143,24 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def dot_axes(eqn: JaxprEqn) -> list[dict[int, int]]:
+    """For each operand of a `dot_general`, the result's axis for each axis that is not summed."""
+    # The result has the batch axes, then the left operand's free axes, then the right one's.
+    summed, batches = eqn.params["dimension_numbers"]
+    maps, start = [], len(batches[0])
+    for atom, contracted, batch in zip(eqn.invars, summed, batches, strict=True):
+        free = [axis for axis in range(len(shape_of(atom))) if axis not in (*contracted, *batch)]
+        maps.append({int(axis): i for i, axis in (*enumerate(batch), *enumerate(free, start))})
+        start += len(free)
+    return maps
+
+
+def prevents_cse(eqn: JaxprEqn) -> bool:
+    """A `checkpoint`'s flag as one bool. It may have one for each operand."""
+    flags = eqn.params["prevent_cse"]
+    return any(flags) if isinstance(flags, tuple) else flags
+
+
 def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
     """Cut a list into parts of the given sizes, and the rest."""
     rest, parts = list(items), []

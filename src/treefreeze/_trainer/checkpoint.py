@@ -18,6 +18,7 @@ from treefreeze._training.run import Run
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import (
+    committed_sharding,
     is_array,
     is_inexact_array,
     is_key,
@@ -161,7 +162,7 @@ def _is_weak(leaf: Any) -> bool:
 
 
 def _retyped(like: Any, dtype: Any, weak: bool = False) -> jax.ShapeDtypeStruct:
-    sharding = like.sharding if getattr(like, "committed", False) else None
+    sharding = committed_sharding(like)
     return jax.ShapeDtypeStruct(shape_of(like), dtype, sharding=sharding, weak_type=weak)
 
 

@@ -25,10 +25,10 @@ from treefreeze._elements.picks import (
 )
 from treefreeze._elements.region import Region
 from treefreeze._errors import listed, warn
-from treefreeze._training.placement import placed_like
 from treefreeze._training.plan import Plan
 from treefreeze._training.slots import Slot, slots_of, step_counts
 from treefreeze._trees.flatten import PyTree
+from treefreeze._trees.leaves import committed_sharding
 
 
 class Cohort(NamedTuple):
@@ -124,7 +124,7 @@ def _repack(values: Any, was: Pick, initial: Any, now: Pick, leaf: Any) -> Any:
         return values
     full = initial.astype(values.dtype)
     full = now.spread(full, like=leaf) if isinstance(now, Region) else full
-    return placed_like(take(now, put(was, full, values)), initial)
+    return jax.device_put(take(now, put(was, full, values)), committed_sharding(initial))
 
 
 def _regroup(

@@ -12,11 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Region
+from treefreeze._trees.leaves import committed_sharding
 
 
 def home_of(arrays: Iterable[Any]) -> Sharding | None:
     """Where an array belongs that is used with these: on all of their mesh, or on their device."""
-    shardings = [x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed]
+    shardings = [s for s in map(committed_sharding, arrays) if s is not None]
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
     for mesh in (*meshes, jax.sharding.get_mesh()):
         if not mesh.empty:
@@ -34,11 +35,6 @@ def placed(array: Any, home: Sharding | None) -> Any:
 def _is_placed(array: jax.Array, home: Sharding) -> bool:
     on_mesh = isinstance(array.sharding, NamedSharding)
     return array.committed and (on_mesh or not isinstance(home, NamedSharding))
-
-
-def placed_like(array: Any, like: Any) -> Any:
-    committed = isinstance(like, jax.Array) and like.committed
-    return jax.device_put(array, like.sharding if committed else None)
 
 
 def packed_in_place(pick: Pick, array: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from treefreeze._elements.bits import integers_for
 from treefreeze._elements.picks import Pick, put
 from treefreeze._elements.region import Block
-from treefreeze._trees.leaves import Shape
+from treefreeze._trees.leaves import Shape, committed_sharding
 
 _SMALL = 1024  # elements; a larger array costs more to copy than to pass
 _FEWEST, _MOST = 8, 48  # arrays in a bundle; XLA is slow to compile a longer one
@@ -105,7 +105,7 @@ def stand_in(item: Any) -> Any:
     """Something with the shape, dtype and place of a trained array, found without reading it."""
     if not isinstance(item, _Deferred):
         return item
-    sharding = item.values.sharding if item.values.committed else None
+    sharding = committed_sharding(item.values)
     return jax.ShapeDtypeStruct(item.block.shape, item.values.dtype, sharding=sharding)
 
 

@@ -94,6 +94,11 @@ def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
+def committed_sharding(value: Any) -> jax.sharding.Sharding | None:
+    """Where an array was put on purpose. One that JAX placed by default is free to move."""
+    return value.sharding if isinstance(value, jax.Array) and value.committed else None
+
+
 def on_host(value: Any) -> np.ndarray:
     """A NumPy array. If the value is sharded over several processes, they must all call this."""
     if isinstance(value, jax.Array) and not (

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.parts.part import Part
 from treefreeze._jaxprs.parts.plan import Step, packed_step, rebind, rule, same_operation, take_all
-from treefreeze._jaxprs.walk import shape_of
+from treefreeze._jaxprs.walk import dot_axes, shape_of
 
 _ELEMENTWISE = (
     operations.LINEAR
@@ -77,15 +77,7 @@ def _accumulate(eqn: JaxprEqn, part: Part) -> Step | None:
 
 @rule("dot_general")
 def _dot(eqn: JaxprEqn, part: Part) -> Step | None:
-    # The result has the batch axes, then the left operand's free axes, then the right one's.
-    summed, batches = eqn.params["dimension_numbers"]
-    needs, start = [], len(batches[0])
-    for atom, contracted, batch in zip(eqn.invars, summed, batches, strict=True):
-        shape = shape_of(atom)
-        free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
-        sources = {axis: i for i, axis in (*enumerate(batch), *enumerate(free, start))}
-        needs.append(part.moved(shape, sources))
-        start += len(free)
+    needs = list(map(part.moved, map(shape_of, eqn.invars), dot_axes(eqn)))
     return same_operation(eqn, needs, part)
 
 

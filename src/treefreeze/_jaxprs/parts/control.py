@@ -7,20 +7,18 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.parts.part import Part, join
 from treefreeze._jaxprs.parts.plan import Plan, Step, rule
-from treefreeze._jaxprs.walk import bind, sub_jaxprs, trace
+from treefreeze._jaxprs.walk import bind, prevents_cse, sub_jaxprs, trace
 
 
 @rule("remat2")
 def _checkpoint(eqn: JaxprEqn, *parts: Part | None) -> Step:
     body = Plan(sub_jaxprs(eqn)[0], parts)
-    prevent_cse = eqn.params["prevent_cse"]
-    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
 
     def run(operands: list[Any]) -> list[Any]:
         # A new `jax.checkpoint` would not know that it is in a backward pass, and XLA would be free
         # to keep the forward pass's values after all.
         closed, args = trace(lambda: body.packed_results(operands))
-        results = iter(bind(eqn, args, jaxpr=closed.jaxpr, prevent_cse=prevent_cse))
+        results = iter(bind(eqn, args, jaxpr=closed.jaxpr, prevent_cse=prevents_cse(eqn)))
         return [part and next(results) for part in parts]
 
     return Step(body.inputs, parts, run, [body])

@@ -14,7 +14,15 @@ from jax.extend.core import JaxprEqn, Var
 from treefreeze._jaxprs.repair.engine import Plan, guarded, pull, rule
 from treefreeze._jaxprs.repair.masks import ALL, Mask, dense, is_partial, union
 from treefreeze._jaxprs.repair.probe import Probe, moving_variables
-from treefreeze._jaxprs.walk import Atom, ClosedJaxpr, is_inexact, scan_layout, split, sub_jaxprs
+from treefreeze._jaxprs.walk import (
+    Atom,
+    ClosedJaxpr,
+    is_inexact,
+    prevents_cse,
+    scan_layout,
+    split,
+    sub_jaxprs,
+)
 
 
 def _dense_all(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
@@ -27,11 +35,10 @@ def _dense_all(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
 @rule("remat2")
 def _checkpoint(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (body,), moving = sub_jaxprs(eqn), probe.moving(eqn.invars)
-    prevent_cse = eqn.params["prevent_cse"]
     run = jax.checkpoint(
         lambda seeds, args: guarded(body, args, moving, seeds),
         policy=eqn.params["policy"],
-        prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
+        prevent_cse=prevents_cse(eqn),
     )
     found = pull(Probe(body, probe.values(eqn.invars), moving), masks)
     return Plan(found, guard=False, run=functools.partial(run, masks))

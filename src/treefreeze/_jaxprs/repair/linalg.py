@@ -21,7 +21,7 @@ from treefreeze._jaxprs.repair.masks import (
     union,
 )
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import close, shape_of, split
+from treefreeze._jaxprs.walk import close, dot_axes, shape_of, split
 
 
 @rule("dot_general")
@@ -29,14 +29,10 @@ def _dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (mask,) = masks
     if mask is ALL:
         return Plan([ALL, ALL])
-    lanes, start = [], len(eqn.params["dimension_numbers"][1][0])
-    # The result's axes are the batch axes, then the left operand's free axes, then the right's.
-    for atom, summed, batch in zip(eqn.invars, *eqn.params["dimension_numbers"], strict=True):
-        free = [axis for axis in range(len(shape_of(atom))) if axis not in (*summed, *batch)]
-        kept = [*range(len(batch)), *range(start, start + len(free))]
-        used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in kept])
-        lanes.append(jnp.expand_dims(_arrange(used, [*batch, *free]), summed))
-        start += len(free)
+    lanes = []
+    for axes, summed in zip(dot_axes(eqn), eqn.params["dimension_numbers"][0], strict=True):
+        used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in axes.values()])
+        lanes.append(jnp.expand_dims(_arrange(used, list(axes)), summed))
     return Plan(lanes, fill=0.0)
 
 
