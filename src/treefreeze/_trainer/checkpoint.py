@@ -76,7 +76,7 @@ def restore(file: archive.File, run: Run) -> Run:
         outline = Outline(model)
         selected = _picks(record["selection"], outline, entries)
         plan = Plan(
-            model, [selected.get(position, False) for position in range(len(outline.leaves))]
+            outline, [selected.get(position, False) for position in range(len(outline.leaves))]
         )
         cohorts = tuple(
             Cohort(

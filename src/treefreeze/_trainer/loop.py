@@ -25,11 +25,12 @@ def fit(
     """Step through the batches. The run is asked for anew each time: a generator may reselect."""
     total = _total(batches, steps)
     objective = current().setup.objective
+    takes_one = _takes_one_argument(objective.of_batch)
     display = progress_display(total) if progress else contextlib.nullcontext(lambda *_: None)
     with display as report:
         losses = _Losses(report)
         for batch in itertools.islice(itertools.repeat(()) if batches is None else batches, steps):
-            result = current().step((_arguments(batch, objective.of_batch), {}))
+            result = current().step((_arguments(batch, takes_one), {}))
             losses.add(result[0] if objective.has_aux else result)
         return losses.finish()
 
@@ -55,15 +56,18 @@ def _is_iterable(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def _arguments(batch: Any, loss: Callable[..., Any]) -> tuple[Any, ...]:
-    if not isinstance(batch, tuple):
-        return (batch,)
-    if hasattr(batch, "_fields"):
-        # A named tuple is as often one record as several arguments. The loss says which.
-        with contextlib.suppress(TypeError, ValueError):
-            inspect.signature(loss).bind(batch)
-            return (batch,)
-    return tuple(batch)
+def _takes_one_argument(loss: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(loss).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _arguments(batch: Any, takes_one: bool) -> tuple[Any, ...]:
+    # A named tuple is as often one record as several arguments. The loss says which.
+    is_record = takes_one and hasattr(batch, "_fields")
+    return tuple(batch) if isinstance(batch, tuple) and not is_record else (batch,)
 
 
 class _Losses:

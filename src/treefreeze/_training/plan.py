@@ -30,11 +30,10 @@ class Plan:
         running: Those of them that hold state, such as statistics and RNG counts.
     """
 
-    def __init__(self, model: PyTree, picks: list[Pick]) -> None:
-        outline = Outline(model)
+    def __init__(self, outline: Outline, picks: list[Pick]) -> None:
         self.selection = selection_of(outline, picks)
         self.skeleton = Outline(outline.treedef.unflatten(range(len(picks))))
-        self.aliases, self._unflatten = containers.shared_variables(model)
+        self.aliases, self._unflatten = containers.shared_variables(outline.tree)
         own = [position for position in range(len(picks)) if position not in self.aliases]
         objects = (node for node in outline.root.walk() if containers.is_nnx_object(node.value))
         self.mutable = {p for node in objects for p in node.positions} - self.aliases.keys()
@@ -55,7 +54,7 @@ class Plan:
         outline = Outline(model)
         aliases, _ = containers.shared_variables(model)
         picks = resolve_trainable(outline, trainable, frozen, aliases=aliases)
-        return cls(model, concrete(outline, picks))
+        return cls(outline, concrete(outline, picks))
 
     def leaves(self, trained: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         leaves = replaced(self._statics, [*self.trained, *self.kept], [*trained, *kept])

@@ -31,8 +31,8 @@ def by_name(fun: Callable[..., Any], call: Call, defaults: bool = False) -> dict
 
 def leaf_names(fun: Callable[..., Any], call: Call) -> list[str]:
     """The name of each leaf of a call, such as `config.lr`."""
-    names = Outline(by_name(fun, call)).names
-    order = _positions(fun, call, by_name(fun, call))
+    named = by_name(fun, call)
+    names, order = Outline(named).names, _positions(fun, call, named)
     return [name for _, name in sorted(zip(order, names, strict=True))]
 
 
