@@ -7,13 +7,12 @@ from treefreeze._halves.check import assert_frozen
 from treefreeze._halves.hold import pin, stop_gradient
 from treefreeze._halves.packed import Packed
 from treefreeze._halves.partition import combine, filter, partition
-from treefreeze._halves.ravel import ravel
 from treefreeze._halves.updates import apply_updates
+from treefreeze._jit.jit import filter_jit
+from treefreeze._optimizers.filtered import filter_optimizer
 from treefreeze._reports.diagnose import diagnose
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import summary
-from treefreeze._selection.resolve import select
-from treefreeze._selection.selection import Selection
 from treefreeze._soft import soft_add, soft_set, soft_take
 from treefreeze._specs.elements import index, mask
 from treefreeze._specs.locators import at, instance, path
@@ -25,8 +24,10 @@ from treefreeze._specs.predicates import (
     is_parameter,
     leaf,
 )
+from treefreeze._specs.resolve import select
+from treefreeze._specs.selection import Selection
+from treefreeze._split.ravel import ravel
 from treefreeze._trainer.trainer import Trainer
-from treefreeze._training.optimizer import filter_optimizer
 from treefreeze._transforms.derivatives import (
     filter_grad,
     filter_hessian,
@@ -34,7 +35,6 @@ from treefreeze._transforms.derivatives import (
     filter_jacrev,
     filter_value_and_grad,
 )
-from treefreeze._transforms.jit import filter_jit
 from treefreeze._transforms.nan_safe import nan_safe
 
 __all__ = [

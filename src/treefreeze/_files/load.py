@@ -11,8 +11,8 @@ from treefreeze._files.placing import misfit, place
 from treefreeze._files.regions import restore_region
 from treefreeze._files.save import PARTS, TIES, numeric
 from treefreeze._files.tensors import encode
-from treefreeze._selection.resolve import concrete, resolve
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._trees import leaves
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.outline import Outline

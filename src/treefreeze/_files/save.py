@@ -10,9 +10,9 @@ from treefreeze._files import archive
 from treefreeze._files.names import file_names
 from treefreeze._files.regions import store_region
 from treefreeze._files.tensors import check_savable
-from treefreeze._selection.resolve import concrete, resolve
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
+from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._trees import leaves
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.flatten import PyTree

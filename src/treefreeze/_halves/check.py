@@ -9,8 +9,8 @@ import numpy as np
 from treefreeze._elements.picks import Pick, take
 from treefreeze._elements.region import Region
 from treefreeze._errors import quoted
-from treefreeze._selection.resolve import concrete, resolve
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._trees import leaves
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline

@@ -11,8 +11,8 @@ from treefreeze._elements.bits import choose
 from treefreeze._elements.picks import TracedPick, as_mask
 from treefreeze._elements.region import Region
 from treefreeze._errors import quoted
-from treefreeze._selection.resolve import resolve
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import resolve
 from treefreeze._trees import leaves
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline

@@ -8,8 +8,8 @@ import jax.tree_util as jtu
 from treefreeze._elements.picks import Pick
 from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed, Remainder
-from treefreeze._selection.resolve import concrete, outline_for, resolve
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.resolve import concrete, outline_for, resolve
 from treefreeze._trees.flatten import IsLeaf, PyTree, flatten
 from treefreeze._trees.outline import Outline
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Block
 from treefreeze._errors import quoted
-from treefreeze._selection.resolve import concrete, resolve_trainable
-from treefreeze._selection.selection import picked_size
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve_trainable
+from treefreeze._specs.selection import picked_size
 from treefreeze._trees import leaves
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.flatten import PyTree

@@ -12,8 +12,8 @@ import numpy as np
 from treefreeze._errors import listed, quoted
 from treefreeze._jaxprs.explain.faults import Fault, find_faults
 from treefreeze._reports.advice import advise
-from treefreeze._selection.resolve import resolve_trainable
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import resolve_trainable
 from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._transforms.gradients import zero_outside
 from treefreeze._transforms.tracing import explain_concretization, own_nnx_objects

@@ -1,1 +1,1 @@
-"""Specs: values that describe a part of any tree."""
+"""Specs, which describe a part of any tree, and the selections that they resolve to."""

@@ -1,1 +1,1 @@
-"""The `Trainer`: training, joined with the files and reports at the library's edge."""
+"""The `Trainer`: a split model, its optimiser and a compiled step, with files and reports."""

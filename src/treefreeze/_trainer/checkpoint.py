@@ -12,9 +12,9 @@ from treefreeze._files import archive
 from treefreeze._files.names import file_names
 from treefreeze._files.placing import misfit, place
 from treefreeze._files.regions import restore_region, store_region
-from treefreeze._training.cohorts import Cohort, Progress
-from treefreeze._training.plan import Plan
-from treefreeze._training.run import Run
+from treefreeze._trainer.cohorts import Cohort, Progress
+from treefreeze._trainer.plan import Plan
+from treefreeze._trainer.run import Run
 from treefreeze._trees.containers import shared_variables
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import (

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from treefreeze._reports.progress import Report, progress_display
-from treefreeze._training.run import Run
+from treefreeze._trainer.run import Run
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 

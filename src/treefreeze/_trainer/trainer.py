@@ -8,14 +8,14 @@ import jax
 import optax
 from jaxtyping import Array, Float
 
-from treefreeze._selection.selection import Selection
+from treefreeze._optimizers.filtered import with_extra_args
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.selection import Selection
 from treefreeze._trainer import checkpoint, loop
-from treefreeze._training.cohorts import Progress, carry_over
-from treefreeze._training.objective import Objective
-from treefreeze._training.optimizer import with_extra_args
-from treefreeze._training.plan import Plan
-from treefreeze._training.run import Run, Setup
+from treefreeze._trainer.cohorts import Progress, carry_over
+from treefreeze._trainer.objective import Objective
+from treefreeze._trainer.plan import Plan
+from treefreeze._trainer.run import Run, Setup
 from treefreeze._transforms.wrapper import expose_self
 from treefreeze._trees.flatten import PyTree
 

@@ -1,1 +1,1 @@
-"""Function transforms: derivatives and compilation."""
+"""Function transforms: `combined`, the derivatives and `nan_safe`."""

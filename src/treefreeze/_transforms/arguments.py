@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from treefreeze._selection.resolve import resolve
+from treefreeze._specs.resolve import resolve
 from treefreeze._specs.spec import Spec
 from treefreeze._trees.flatten import flatten
 from treefreeze._trees.leaves import is_number

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from treefreeze._elements.picks import TracedPick, put, take
 from treefreeze._elements.region import Region
-from treefreeze._selection.resolve import resolve_trainable
 from treefreeze._specs.coerce import as_spec
+from treefreeze._specs.resolve import resolve_trainable
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import first_by_position
 from treefreeze._transforms.gradients import full_gradients, zero_outside

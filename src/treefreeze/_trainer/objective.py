@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from treefreeze._errors import listed, quoted
-from treefreeze._training.plan import Plan
+from treefreeze._trainer.plan import Plan
 from treefreeze._transforms.arguments import Call
 from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._trees import containers

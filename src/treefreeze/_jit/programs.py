@@ -7,9 +7,9 @@ from typing import Any, Generic, NoReturn, TypeVar
 import jax.tree_util as jtu
 
 from treefreeze._errors import listed, quoted, warn
+from treefreeze._jit.statics import Layout, layout_of
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, leaf_names, traced_numbers
-from treefreeze._transforms.statics import Layout, layout_of
 from treefreeze._trees.flatten import TreeDef, flatten, replaced
 from treefreeze._trees.leaves import describe, is_array, is_number
 

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from treefreeze._jit.programs import Programs, refuse_unhashable
+from treefreeze._jit.statics import layout_of
 from treefreeze._specs.spec import Spec
-from treefreeze._transforms.programs import Programs, refuse_unhashable
-from treefreeze._transforms.statics import layout_of
 from treefreeze._trees.flatten import flatten
 from treefreeze._trees.outline import Outline
 

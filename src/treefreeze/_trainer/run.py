@@ -10,17 +10,17 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from treefreeze._elements.picks import put, take
+from treefreeze._jit.programs import Programs, Template
 from treefreeze._specs.spec import Spec
-from treefreeze._training import statistics
-from treefreeze._training.cohorts import Progress
-from treefreeze._training.interrupts import HeldInterrupt
-from treefreeze._training.objective import Objective
-from treefreeze._training.placement import home_of, packed_in_place, placed
-from treefreeze._training.plan import Plan
-from treefreeze._training.step import Borrowed, Owned, Step
-from treefreeze._training.storage import defer_blocks, stand_in, tie, unstore
+from treefreeze._trainer import statistics
+from treefreeze._trainer.cohorts import Progress
+from treefreeze._trainer.interrupts import HeldInterrupt
+from treefreeze._trainer.objective import Objective
+from treefreeze._trainer.placement import home_of, packed_in_place, placed
+from treefreeze._trainer.plan import Plan
+from treefreeze._trainer.step import Borrowed, Owned, Step
+from treefreeze._trainer.storage import defer_blocks, stand_in, tie, unstore
 from treefreeze._transforms.arguments import Call
-from treefreeze._transforms.programs import Programs, Template
 from treefreeze._trees.flatten import PyTree, extract, flatten
 from treefreeze._trees.leaves import as_strong_array, is_numeric, is_staging, is_too_wide, is_traced
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from treefreeze._elements.picks import Draft, Pick, TracedPick, both, settle
 from treefreeze._errors import SelectionError, listed, quoted
-from treefreeze._selection.selection import Selection, selection_of
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.locators import Locator
 from treefreeze._specs.predicates import is_parameter, roles_in
 from treefreeze._specs.prefix import Branch, Prefix
+from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._specs.spec import Query, Spec
 from treefreeze._trees.flatten import IsLeaf, PyTree
 from treefreeze._trees.leaves import describe, is_traced

@@ -25,8 +25,8 @@ from treefreeze._elements.picks import (
 )
 from treefreeze._elements.region import Region
 from treefreeze._errors import listed, warn
-from treefreeze._training.plan import Plan
-from treefreeze._training.slots import Slot, slots_of, step_counts
+from treefreeze._trainer.plan import Plan
+from treefreeze._trainer.slots import Slot, slots_of, step_counts
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import committed_sharding
 

@@ -8,7 +8,7 @@ import optax
 
 from treefreeze._elements.region import Region
 from treefreeze._halves.packed import Packed
-from treefreeze._training.plan import Plan
+from treefreeze._trainer.plan import Plan
 from treefreeze._trees.flatten import children, key_value
 from treefreeze._trees.leaves import is_array, is_inexact_array
 

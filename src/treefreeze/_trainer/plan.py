@@ -6,9 +6,9 @@ from typing import Any
 from treefreeze._elements.picks import Pick
 from treefreeze._elements.region import Region
 from treefreeze._halves.packed import Packed
-from treefreeze._selection.resolve import concrete, resolve_trainable
-from treefreeze._selection.selection import selection_of
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve_trainable
+from treefreeze._specs.selection import selection_of
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import PyTree, replaced
 from treefreeze._trees.leaves import is_array, is_number

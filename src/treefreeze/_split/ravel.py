@@ -12,8 +12,8 @@ from jaxtyping import Array, Inexact
 from treefreeze._elements.picks import Pick, take
 from treefreeze._elements.region import Region
 from treefreeze._halves.packed import Packed, Remainder
-from treefreeze._selection.resolve import concrete, resolve_trainable
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve_trainable
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import is_traced
 from treefreeze._trees.outline import Outline

@@ -18,12 +18,12 @@ from typing import (
 
 import jax
 
+from treefreeze._jit.programs import Programs, Template
+from treefreeze._jit.sharing import programs_of
+from treefreeze._jit.staging import DONATIONS, Donation, Program
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, first_by_position
-from treefreeze._transforms.programs import Programs, Template
-from treefreeze._transforms.sharing import programs_of
-from treefreeze._transforms.staging import DONATIONS, Donation, Program
 from treefreeze._transforms.wrapper import Wrapper
 
 _P = ParamSpec("_P")

@@ -14,9 +14,9 @@ from treefreeze._elements.region import Region
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._halves.partition import combine, other_half, selected_half
 from treefreeze._halves.updates import is_no_update
-from treefreeze._selection.resolve import concrete, resolve_trainable
-from treefreeze._selection.selection import Selection, selection_of
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.resolve import concrete, resolve_trainable
+from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._trees.flatten import PyTree, TreeDef, replaced
 from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from treefreeze._elements.picks import put, take
 from treefreeze._elements.region import Points
 from treefreeze._halves.updates import apply_updates
-from treefreeze._training import cohorts
-from treefreeze._training.objective import Objective, Outcome
-from treefreeze._training.plan import Plan
-from treefreeze._training.storage import defer, fetch, tie
+from treefreeze._jit.programs import Template
+from treefreeze._jit.staging import split_result
+from treefreeze._trainer import cohorts
+from treefreeze._trainer.objective import Objective, Outcome
+from treefreeze._trainer.plan import Plan
+from treefreeze._trainer.storage import defer, fetch, tie
 from treefreeze._transforms.gradients import packed_gradients
-from treefreeze._transforms.programs import Template
-from treefreeze._transforms.staging import split_result
 from treefreeze._trees.flatten import PyTree, extract
 from treefreeze._trees.leaves import as_strong_array, is_array
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from treefreeze._jit.programs import Template
+from treefreeze._jit.statics import is_dynamic, picker
 from treefreeze._transforms.arguments import by_name
 from treefreeze._transforms.mutation import watch
-from treefreeze._transforms.programs import Template
-from treefreeze._transforms.statics import is_dynamic, picker
 from treefreeze._trees.flatten import TreeDef, extract, flatten
 from treefreeze._trees.leaves import is_too_wide
 

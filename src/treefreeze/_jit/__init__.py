@@ -1,0 +1,1 @@
+"""`filter_jit`: compiling functions of any pytrees."""

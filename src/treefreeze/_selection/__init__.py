@@ -1,1 +1,0 @@
-"""Selections: specs resolved against one tree."""

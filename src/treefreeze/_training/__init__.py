@@ -1,1 +1,0 @@
-"""Optimising the selected half."""
