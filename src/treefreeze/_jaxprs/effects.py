@@ -4,7 +4,13 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from treefreeze._jaxprs.walk import close, is_array, map_sub_jaxprs, sub_jaxprs, with_equations
+from treefreeze._jaxprs.walk import (
+    close,
+    is_plain_array,
+    map_sub_jaxprs,
+    sub_jaxprs,
+    with_equations,
+)
 
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
@@ -14,7 +20,7 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
 
 def only_reports(eqn: JaxprEqn) -> bool:
     """Whether an equation is a print, a check or the like, on which no value can depend."""
-    return not eqn.outvars and all(map(is_array, eqn.invars))
+    return not eqn.outvars and all(map(is_plain_array, eqn.invars))
 
 
 def silence(eqn: JaxprEqn) -> JaxprEqn:

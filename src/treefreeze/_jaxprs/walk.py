@@ -149,7 +149,7 @@ def dot_axes(eqn: JaxprEqn) -> list[dict[int, int]]:
     summed, batches = eqn.params["dimension_numbers"]
     maps, start = [], len(batches[0])
     for atom, contracted, batch in zip(eqn.invars, summed, batches, strict=True):
-        free = [axis for axis in range(len(shape_of(atom))) if axis not in (*contracted, *batch)]
+        free = [axis for axis in range(len(atom_shape(atom))) if axis not in (*contracted, *batch)]
         maps.append({int(axis): i for i, axis in (*enumerate(batch), *enumerate(free, start))})
         start += len(free)
     return maps
@@ -170,11 +170,11 @@ def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
     return [*parts, rest]
 
 
-def shape_of(atom: Atom) -> tuple[int, ...]:
+def atom_shape(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def is_array(atom: Atom) -> bool:
+def is_plain_array(atom: Atom) -> bool:
     """Whether this is a plain array, rather than a mutable reference or a token."""
     return isinstance(atom.aval, jax.core.ShapedArray)
 
@@ -182,4 +182,4 @@ def is_array(atom: Atom) -> bool:
 def is_inexact(atom: Atom) -> bool:
     """Whether this is an array of floats or complex numbers, and so can have a derivative."""
     aval: Any = atom.aval
-    return is_array(atom) and jnp.issubdtype(aval.dtype, jnp.inexact)
+    return is_plain_array(atom) and jnp.issubdtype(aval.dtype, jnp.inexact)

@@ -12,8 +12,8 @@ from treefreeze._jaxprs.walk import (
     PLAIN_CALLS,
     ClosedJaxpr,
     close,
-    is_array,
     is_inexact,
+    is_plain_array,
     scan_layout,
     split,
     sub_jaxprs,
@@ -48,7 +48,9 @@ class _Search:
         mark(closed.jaxpr.outvars, seeds)
         for eqn in reversed(closed.jaxpr.eqns):
             routes = [found.get(var, _NOWHERE) for var in eqn.outvars]
-            if not all(map(is_array, eqn.invars)):  # What is written to a reference may be read.
+            if not all(
+                map(is_plain_array, eqn.invars)
+            ):  # What is written to a reference may be read.
                 mark(eqn.invars, [frozenset([OPEN])] * len(eqn.invars))
             elif any(routes):
                 mark(eqn.invars, self._step(eqn, routes))
@@ -77,7 +79,7 @@ class _Search:
             if name == "sort":  # The keys only decide the order of the other operands.
                 return operand == result
             var = eqn.outvars[result]
-            return name not in BARRIERS and (is_inexact(var) or not is_array(var))
+            return name not in BARRIERS and (is_inexact(var) or not is_plain_array(var))
 
         return [
             _NOWHERE.union(

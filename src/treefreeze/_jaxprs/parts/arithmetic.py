@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.parts.part import Part
 from treefreeze._jaxprs.parts.plan import Step, packed_step, rebind, rule, same_operation, take_all
-from treefreeze._jaxprs.walk import dot_axes, shape_of
+from treefreeze._jaxprs.walk import atom_shape, dot_axes
 
 _ELEMENTWISE = (
     operations.LINEAR
@@ -27,7 +27,7 @@ def _elementwise(eqn: JaxprEqn, part: Part) -> Step | None:
     # An operand may be a scalar, or have axes of length 1 that broadcast.
     needs = [
         part.moved(shape, {a: a for a, length in enumerate(shape) if length == part.shape[a]})
-        for shape in map(shape_of, eqn.invars)
+        for shape in map(atom_shape, eqn.invars)
     ]
     return same_operation(eqn, needs, part)
 
@@ -39,7 +39,7 @@ def _select(eqn: JaxprEqn, part: Part) -> Step | None:
         aval = eqn.outvars[0].aval
         return rebind(eqn, [part.laid_out(x, aval) if jnp.ndim(x) else x for x in operands], part)
 
-    return packed_step([part if shape_of(atom) else Part(()) for atom in eqn.invars], part, run)
+    return packed_step([part if atom_shape(atom) else Part(()) for atom in eqn.invars], part, run)
 
 
 @rule("psum", "psum_invariant")
@@ -65,7 +65,7 @@ def _barrier(eqn: JaxprEqn, *parts: Part | None) -> Step:
 
 @rule("reduce_max", "reduce_min", "reduce_prod", "reduce_sum")
 def _reduce(eqn: JaxprEqn, part: Part) -> Step | None:
-    shape = shape_of(eqn.invars[0])
+    shape = atom_shape(eqn.invars[0])
     kept = [axis for axis in range(len(shape)) if axis not in eqn.params["axes"]]
     return same_operation(eqn, [part.moved(shape, {a: i for i, a in enumerate(kept)})], part)
 
@@ -77,7 +77,7 @@ def _accumulate(eqn: JaxprEqn, part: Part) -> Step | None:
 
 @rule("dot_general")
 def _dot(eqn: JaxprEqn, part: Part) -> Step | None:
-    needs = list(map(part.moved, map(shape_of, eqn.invars), dot_axes(eqn)))
+    needs = list(map(part.moved, map(atom_shape, eqn.invars), dot_axes(eqn)))
     return same_operation(eqn, needs, part)
 
 
@@ -88,6 +88,6 @@ def _convolution(eqn: JaxprEqn, part: Part) -> Step | None:
     if eqn.params["batch_group_count"] > 1:
         return None
     part = part.widened([*spatial, feature] if eqn.params["feature_group_count"] > 1 else spatial)
-    left, right = map(shape_of, eqn.invars)
+    left, right = map(atom_shape, eqn.invars)
     needs = [part.moved(left, {image[0]: batch}), part.moved(right, {kernel[0]: feature})]
     return same_operation(eqn, needs, part)

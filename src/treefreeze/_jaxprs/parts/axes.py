@@ -10,19 +10,19 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.parts.part import Held, Part, is_split
 from treefreeze._jaxprs.parts.plan import Step, packed_step, rule, same_operation
-from treefreeze._jaxprs.walk import shape_of
+from treefreeze._jaxprs.walk import atom_shape
 from treefreeze._trees.leaves import Shape, is_traced
 
 
 @rule("transpose")
 def _transpose(eqn: JaxprEqn, part: Part) -> Step | None:
     sources = {axis: i for i, axis in enumerate(eqn.params["permutation"])}
-    return same_operation(eqn, [part.moved(shape_of(eqn.invars[0]), sources)], part)
+    return same_operation(eqn, [part.moved(atom_shape(eqn.invars[0]), sources)], part)
 
 
 @rule("broadcast_in_dim")
 def _broadcast(eqn: JaxprEqn, part: Part) -> Step | None:
-    shape, places = shape_of(eqn.invars[0]), eqn.params["broadcast_dimensions"]
+    shape, places = atom_shape(eqn.invars[0]), eqn.params["broadcast_dimensions"]
     sources = {axis: place for axis, place in enumerate(places) if shape[axis] > 1}
     return same_operation(eqn, [part.moved(shape, sources)], part, shape=part.packed_shape)
 
@@ -50,7 +50,7 @@ def _reverse(eqn: JaxprEqn, part: Part) -> Step | None:
 def _reshape(eqn: JaxprEqn, part: Part) -> Step | None:
     if eqn.params["dimensions"] is not None:
         return None
-    shape = shape_of(eqn.invars[0])
+    shape = atom_shape(eqn.invars[0])
     groups = list(_groups(shape, part.shape))
     regrouped = [(old, new) for old, new in groups if len(old) > 1 or len(new) > 1]
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]

@@ -8,7 +8,14 @@ from jax.extend.core import JaxprEqn, Var
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.parts.plan import RULES, Plan, Step
 from treefreeze._jaxprs.source import locate
-from treefreeze._jaxprs.walk import PLAIN_CALLS, Atom, ClosedJaxpr, is_inexact, shape_of, sub_jaxprs
+from treefreeze._jaxprs.walk import (
+    PLAIN_CALLS,
+    Atom,
+    ClosedJaxpr,
+    atom_shape,
+    is_inexact,
+    sub_jaxprs,
+)
 from treefreeze._trees.leaves import size_of
 
 # These make a gradient out of other things, which may well be needed whole.
@@ -72,7 +79,7 @@ class Fallbacks:
     def _is_wanted_piece(self, var: Var, gradient: Atom) -> bool:
         """Whether a whole value is just a piece of the gradient, all of which is selected."""
         need: Any = self._plan.needs[var]
-        is_piece = size_of(shape_of(var)) < size_of(shape_of(gradient))
+        is_piece = size_of(atom_shape(var)) < size_of(atom_shape(gradient))
         return is_piece and need.is_whole and var not in self._greedy_readers
 
     def _is_gradient(self, atom: Atom) -> bool:
@@ -80,7 +87,7 @@ class Fallbacks:
         if not isinstance(atom, Var) or atom not in self._makers or not is_inexact(atom):
             return False
         eqn, _ = self._makers[atom]
-        if eqn.primitive.name == "broadcast_in_dim" and size_of(shape_of(eqn.invars[0])) == 1:
+        if eqn.primitive.name == "broadcast_in_dim" and size_of(atom_shape(eqn.invars[0])) == 1:
             return False
         scope = str(eqn.source_info.name_stack)
         return "rematted_computation" not in scope and (bool(self._outer) or "transpose(" in scope)

@@ -14,13 +14,13 @@ from jax.sharding import PartitionSpec
 
 from treefreeze._jaxprs.parts.part import Axis, Line, Part, is_split
 from treefreeze._jaxprs.parts.plan import Step, packed_step, rebind, rule, same_operation, whole
-from treefreeze._jaxprs.walk import shape_of
+from treefreeze._jaxprs.walk import atom_shape
 
 
 @rule("scatter", "scatter-add", "scatter-sub")
 def _scatter(eqn: JaxprEqn, part: Part) -> Step | None:
     numbers = eqn.params["dimension_numbers"]
-    _, index_shape, update_shape = map(shape_of, eqn.invars)
+    _, index_shape, update_shape = map(atom_shape, eqn.invars)
     indexed = numbers.scatter_dims_to_operand_dims
     batches = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -92,7 +92,7 @@ def _places(indices: Any, line: Line) -> Any:
 @rule("dynamic_update_slice")
 def _dynamic_update_slice(eqn: JaxprEqn, part: Part) -> Step | None:
     _, update, *starts = eqn.invars
-    window = shape_of(update)
+    window = atom_shape(update)
     sliding = [axis for axis, width in enumerate(window) if width < part.shape[axis]]
     aval: Any = eqn.outvars[0].aval
     if is_split(aval.sharding):
@@ -116,7 +116,7 @@ def _dynamic_update_slice(eqn: JaxprEqn, part: Part) -> Step | None:
 
 @rule("dynamic_slice")
 def _dynamic_slice(eqn: JaxprEqn, part: Part) -> Step | None:
-    shape = shape_of(eqn.invars[0])
+    shape = atom_shape(eqn.invars[0])
     part = part.widened(axis for axis, width in enumerate(part.shape) if width < shape[axis])
     needs = [Part(shape, part.lines), *map(whole, eqn.invars[1:])]
     return same_operation(eqn, needs, part, slice_sizes=part.packed_shape)

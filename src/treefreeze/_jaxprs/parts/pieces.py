@@ -20,13 +20,13 @@ from treefreeze._jaxprs.parts.plan import (
     rule,
     same_operation,
 )
-from treefreeze._jaxprs.walk import shape_of
+from treefreeze._jaxprs.walk import atom_shape
 from treefreeze._trees.leaves import is_traced
 
 
 @rule("slice")
 def _slice(eqn: JaxprEqn, part: Part) -> Step | None:
-    shape = shape_of(eqn.invars[0])
+    shape = atom_shape(eqn.invars[0])
     strides = eqn.params["strides"] or [1] * len(shape)
     steps = enumerate(zip(eqn.params["start_indices"], strides, strict=True))
     lines = (int(start) + int(stride) * part.indices(axis) for axis, (start, stride) in steps)
@@ -35,7 +35,7 @@ def _slice(eqn: JaxprEqn, part: Part) -> Step | None:
 
 @rule("split")
 def _split(eqn: JaxprEqn, *parts: Part | None) -> Step:
-    axis, shape = eqn.params["axis"], shape_of(eqn.invars[0])
+    axis, shape = eqn.params["axis"], atom_shape(eqn.invars[0])
     starts = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
     pieces = [
         part and part.with_line(axis, start + part.indices(axis), shape)
@@ -63,7 +63,7 @@ def _concatenate(eqn: JaxprEqn, part: Part) -> Step | None:
     axis = eqn.params["dimension"]
     part = _known_along(eqn, part, [axis])
     needs, line = [], part.indices(axis)
-    for shape in map(shape_of, eqn.invars):
+    for shape in map(atom_shape, eqn.invars):
         inside = line[(line >= 0) & (line < shape[axis])]
         needs.append(part.with_line(axis, inside, shape) if len(inside) else None)
         line = line - shape[axis]
@@ -87,7 +87,7 @@ def _assemble(eqn: JaxprEqn, needs: Needs, part: Part) -> Step | None:
 
 @rule("pad")
 def _pad(eqn: JaxprEqn, part: Part) -> Step | None:
-    shape, config = shape_of(eqn.invars[0]), list(eqn.params["padding_config"])
+    shape, config = atom_shape(eqn.invars[0]), list(eqn.params["padding_config"])
     padded = [axis for axis, widths in enumerate(config) if any(widths)]
     part = _known_along(eqn, part, padded).widened(axis for axis in padded if config[axis][2])
     lines = list(part.lines)

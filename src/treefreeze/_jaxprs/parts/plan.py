@@ -13,10 +13,10 @@ from treefreeze._jaxprs.parts.part import Held, Part, join
 from treefreeze._jaxprs.walk import (
     Atom,
     ClosedJaxpr,
+    atom_shape,
     bind,
     inline_calls,
-    is_array,
-    shape_of,
+    is_plain_array,
     source_of,
 )
 
@@ -84,7 +84,7 @@ def take_all(values: Sequence[Any], needs: Needs) -> list[Any]:
 
 
 def whole(atom: Atom) -> Part:
-    return Part(shape_of(atom))
+    return Part(atom_shape(atom))
 
 
 class Plan:
@@ -151,7 +151,7 @@ def _whole_step(eqn: JaxprEqn) -> Step:
 def _is_ordinary(atom: Atom) -> bool:
     """False for references, empty arrays, offloaded arrays and sums that are yet to be reduced."""
     aval: Any = atom.aval
-    if not is_array(atom) or aval.memory_space != jax.memory.Space.Device:
+    if not is_plain_array(atom) or aval.memory_space != jax.memory.Space.Device:
         return False
     spec = aval.sharding.spec
     return 0 not in aval.shape and not (spec.unreduced or spec.reduced)

@@ -16,8 +16,8 @@ from treefreeze._jaxprs.walk import (
     ClosedJaxpr,
     bind,
     evaluate,
-    is_array,
     is_inexact,
+    is_plain_array,
     source_of,
 )
 
@@ -114,7 +114,7 @@ def _plan_all(
 def _plan(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     ordinary = Plan([ALL] * len(eqn.invars))
     # A derivative can pass through a mutable reference, unseen by the masks.
-    if not all(map(is_array, [*eqn.invars, *eqn.outvars])):
+    if not all(map(is_plain_array, [*eqn.invars, *eqn.outvars])):
         return ordinary
     if all(mask is None for mask in masks):
         return Plan([None] * len(eqn.invars))

@@ -21,7 +21,7 @@ from treefreeze._jaxprs.repair.masks import (
     union,
 )
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import close, dot_axes, shape_of, split
+from treefreeze._jaxprs.walk import atom_shape, close, dot_axes, split
 
 
 @rule("dot_general")
@@ -64,8 +64,8 @@ def _convolution(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     if params["batch_group_count"] > 1:
         raise NoRule
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
-    batch, channels, *image = (shape_of(eqn.invars[0])[axis] for axis in image_axes)
-    filters, _, *window = (shape_of(eqn.invars[1])[axis] for axis in kernel_axes)
+    batch, channels, *image = (atom_shape(eqn.invars[0])[axis] for axis in image_axes)
+    filters, _, *window = (atom_shape(eqn.invars[1])[axis] for axis in kernel_axes)
     groups = params["feature_group_count"]
     mask = jnp.transpose(dense(masks[0], eqn.outvars[0]), result_axes)
 
@@ -94,19 +94,19 @@ def _covers_its_input(eqn: JaxprEqn) -> bool:
 
 @rule(*operations.FACTORISATIONS)
 def _factorisation(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    rank = len(shape_of(eqn.invars[0]))
+    rank = len(atom_shape(eqn.invars[0]))
     return Plan([by_batch(masks, rank - 2, rank)] * len(eqn.invars))
 
 
 @rule("fft")
 def _fourier(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    rank = len(shape_of(eqn.invars[0]))
+    rank = len(atom_shape(eqn.invars[0]))
     return Plan([by_batch(masks, rank - len(eqn.params["fft_lengths"]), rank)])
 
 
 @rule("triangular_solve")
 def _triangular_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    (mask,), params, shape = masks, eqn.params, shape_of(eqn.invars[0])
+    (mask,), params, shape = masks, eqn.params, atom_shape(eqn.invars[0])
     triangle = jnp.tri(shape[-1], k=-params["unit_diagonal"], dtype=bool)
     triangle = jnp.broadcast_to(triangle if params["lower"] else triangle.T, shape)
     matrix = intersection(by_batch(masks, len(shape) - 2, len(shape)), triangle)
@@ -117,7 +117,7 @@ def _triangular_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
 
 @rule("tridiagonal_solve")
 def _tridiagonal_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    (mask,), rank = masks, len(shape_of(eqn.invars[0]))
+    (mask,), rank = masks, len(atom_shape(eqn.invars[0]))
     columns = jnp.any(mask, -2, keepdims=True) if is_partial(mask) else mask
     return Plan([by_batch(masks, rank - 1, rank)] * 3 + [columns], fill=1.0)
 

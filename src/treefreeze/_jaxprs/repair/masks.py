@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from treefreeze._jaxprs.walk import Atom, shape_of
+from treefreeze._jaxprs.walk import Atom, atom_shape
 
 
 @jax.tree_util.register_static
@@ -60,7 +60,7 @@ def indicator(mask: Mask, atom: Atom) -> Any:
 
 def fit(mask: Mask, atom: Atom) -> Mask:
     """Give a mask the shape of `atom`: merge axes that it was broadcast along, and fill others."""
-    shape = shape_of(atom)
+    shape = atom_shape(atom)
     if not is_partial(mask) or mask.shape == shape:
         return mask
     if not shape:

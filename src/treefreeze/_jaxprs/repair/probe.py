@@ -17,8 +17,8 @@ from treefreeze._jaxprs.walk import (
     ClosedJaxpr,
     bind,
     inline_calls,
-    is_array,
     is_inexact,
+    is_plain_array,
     read,
 )
 
@@ -60,7 +60,7 @@ class Probe:
         self._unknown = self.tangents | _dependents(jaxpr, unrepeatable)
 
     def knows(self, atom: Atom) -> bool:
-        return isinstance(atom, Literal) or (is_array(atom) and atom not in self._unknown)
+        return isinstance(atom, Literal) or (is_plain_array(atom) and atom not in self._unknown)
 
     def require(self, atoms: Iterable[Atom]) -> None:
         if not all(map(self.knows, atoms)):

@@ -10,7 +10,7 @@ from treefreeze._jaxprs.repair.engine import guarded
 from treefreeze._jaxprs.repair.marker import marked_name
 from treefreeze._jaxprs.repair.masks import ALL
 from treefreeze._jaxprs.repair.probe import Probe
-from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate, is_array, is_inexact
+from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate, is_inexact, is_plain_array
 from treefreeze._trees.leaves import is_traced
 
 
@@ -19,7 +19,9 @@ def run_repaired(closed: ClosedJaxpr, args: list[Any], outputs: int) -> list[Any
 
     The other results are auxiliary. They keep nothing alive, and have JAX's ordinary derivatives.
     """
-    if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(map(is_array, closed.jaxpr.invars)):
+    if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(
+        map(is_plain_array, closed.jaxpr.invars)
+    ):
         # A custom derivative cannot hold every kind of effect, so these are guarded at once.
         return _guarded(closed, outputs, list(map(is_traced, args)), args)
 

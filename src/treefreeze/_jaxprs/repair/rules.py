@@ -22,7 +22,7 @@ from treefreeze._jaxprs.repair.masks import (
     zeros,
 )
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import is_inexact, shape_of
+from treefreeze._jaxprs.walk import atom_shape, is_inexact
 
 
 @rule(*operations.BARRIERS)
@@ -138,8 +138,8 @@ def with_surviving_nans(
     found = list(found)
     for i, atom in enumerate(eqn.invars):
         if is_inexact(atom) and is_partial(found[i]):
-            aligned = elementwise and all(s.shape == shape_of(atom) for s in survivors)
-            rank = len(shape_of(atom)) if aligned else 0
+            aligned = elementwise and all(s.shape == atom_shape(atom) for s in survivors)
+            rank = len(atom_shape(atom)) if aligned else 0
             nans = jnp.isnan(probe[atom]) & by_batch(survivors, rank, rank)
             found[i] = union(found[i], nans)
     return found
