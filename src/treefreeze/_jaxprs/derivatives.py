@@ -21,7 +21,7 @@ def chosen(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def replaced(items: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+def substituted(items: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
     """`items`, with the flagged ones taken from `new` in turn."""
     supply = iter(new)
     return [next(supply) if flag else item for item, flag in zip(items, flags, strict=True)]
@@ -29,7 +29,7 @@ def replaced(items: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) ->
 
 def spread(new: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     """The inverse of `chosen`, with `None` in the gaps."""
-    return replaced([None] * len(flags), flags, new)
+    return substituted([None] * len(flags), flags, new)
 
 
 def jvp(fun: Flat, args: list[Any], tangents: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -42,7 +42,7 @@ def jvp(fun: Flat, args: list[Any], tangents: list[Any]) -> tuple[list[Any], lis
         return outputs, slopes
 
     def watched(values: list[Any]) -> list[Any]:
-        return with_jvp(list, note, fun(replaced(args, moving, values)))
+        return with_jvp(list, note, fun(substituted(args, moving, values)))
 
     outputs, slopes = jax.jvp(watched, (chosen(args, moving),), (chosen(tangents, moving),))
     moved = moved or [False] * len(outputs)
@@ -89,7 +89,7 @@ def vjp(eqn: JaxprEqn, operands: list[Any], moving: Sequence[bool]) -> tuple[lis
     """An equation's results, and a pullback from its inexact results to the `moving` operands."""
 
     def run(values: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = bind(eqn, replaced(operands, moving, values))
+        results = bind(eqn, substituted(operands, moving, values))
         return chosen(results, inexact_results(eqn)), results
 
     _, pullback, results = jax.vjp(run, chosen(operands, moving), has_aux=True)
