@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import ndimage
 
 from treefreeze import nan_safe, soft_add, soft_set, soft_take
 
@@ -165,3 +167,168 @@ def test_a_discarded_exact_read_keeps_no_nan_alive():
         return soft_take(jnp.arange(5.0), jnp.sqrt(x), exact=True)[1]
 
     assert jax.grad(nan_safe(read))(jnp.array([-1.0, 4.0]))[0] == 0
+
+
+IMAGE = ARRAY[:, :7, 0]
+PLANE = {"axis": (0, 1)}
+MODES = pytest.mark.parametrize("mode", ["clip", "drop"])
+COORDINATES = st.lists(
+    st.floats(-4, 10, width=32, allow_subnormal=False) | st.integers(-2, 8).map(float),
+    min_size=3,
+    max_size=3,
+)
+
+
+def gaussian_weights(index, length, width, mode):
+    """For each position, the weight of each element."""
+    places = np.arange(length) if mode == "clip" else np.arange(-900, 900)
+    logits = -0.5 * ((places - np.asarray(index, float)[:, None]) / width) ** 2
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return (weights / weights.sum(axis=1, keepdims=True))[:, (places >= 0) & (places < length)]
+
+
+@functools.partial(quick.jit, static_argnames="mode")
+def read_and_add(index, width, mode):
+    options = {"width": width, "mode": mode, **PLANE}
+    return soft_take(IMAGE, index, **options), soft_add(IMAGE, index, ROW[:3], **options)
+
+
+@MODES
+@given(COORDINATES, COORDINATES, st.sampled_from([(0.3, 0.99), (1.0, 30.0)]))
+def test_a_point_in_a_plane_has_the_product_of_two_gaussians(mode, rows, columns, width):
+    down, across = map(gaussian_weights, (rows, columns), IMAGE.shape, width, [mode] * 2)
+    weights = down[:, :, None] * across[:, None]
+    for run in (read_and_add, read_and_add.__wrapped__):
+        read, added = run((np.array(rows), np.array(columns)), width, mode)
+        assert_allclose(read, (weights * IMAGE).sum((1, 2)), atol=1e-5)
+        assert_allclose(added, IMAGE + np.tensordot(ROW[:3], weights, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("mode", "edge"), [("clip", "nearest"), ("drop", "grid-constant")])
+@pytest.mark.parametrize("image", [IMAGE, IMAGE[:1]], ids=["3x7", "1x7"])
+@given(COORDINATES, COORDINATES)
+def test_the_linear_kernel_is_scipys_and_adding_is_its_transpose(mode, edge, image, rows, columns):
+    options = {"kernel": "linear", "mode": mode, **PLANE}
+    expected = ndimage.map_coordinates(image, [rows, columns], order=1, mode=edge)
+    assert_allclose(soft_take(image, (rows, columns), **options), expected, atol=1e-5)
+    added = soft_add(np.zeros_like(image), (rows, columns), ROW[:3], **options)
+    assert_allclose(np.vdot(added, image), expected @ ROW[:3], atol=1e-5)
+
+
+@MODES
+def test_the_linear_kernel_passes_exactly_through_the_samples_even_beside_a_nan(mode):
+    image = np.where(IMAGE > 1, np.nan, IMAGE)
+    grid = np.arange(3.0)[:, None], np.arange(7.0)
+    options = {"kernel": "linear", "mode": mode, **PLANE}
+    assert_array_equal(soft_take(image, grid, **options), image)
+    assert_array_equal(soft_set(image, grid, IMAGE, **options), IMAGE)
+
+
+def test_a_position_that_starts_on_a_sample_has_the_slope_of_the_line():
+    def slopes(array):
+        return jax.grad(lambda i: soft_take(array, i, kernel="linear").sum())(jnp.arange(-1.0, 4))
+
+    assert_array_equal(slopes([1.0, 3.0, 8.0]), [0, 2, 5, 5, 0])
+    assert_array_equal(slopes([1.0, 3.0, np.nan])[:3], [0, 2, np.nan])
+
+
+@pytest.mark.parametrize("axis", [(2, 1), (0, -1), (2, 0, 1)], ids=str)
+def test_points_are_laid_out_as_numpy_lays_them_out(axis):
+    index = ([[0.2], [0.9]], [1.1, -0.3], 1.0)[: len(axis)]
+    key = [slice(None)] * 3
+    for each, positions in zip(axis, index, strict=True):
+        key[each] = np.round(positions).astype(int)
+    key, array, options = tuple(key), jnp.asarray(ARRAY), {"axis": axis, "width": 0}
+    value = 1 + ARRAY[key] ** 2
+    assert_array_equal(soft_take(array, index, **options), ARRAY[key])
+    assert_array_equal(soft_set(array, index, value, **options), array.at[key].set(value))
+    assert_array_equal(soft_add(array, index, value, **options), array.at[key].add(value))
+
+
+@pytest.mark.parametrize("options", [{"width": 0}, {"exact": True}], ids=str)
+def test_dropping_loses_what_is_nearest_to_a_place_outside(options):
+    index, options = [-np.inf, -0.6, -0.4, 2.4, 2.6, 1e30], {"mode": "drop", **options}
+    assert_array_equal(soft_take([1, 2, 3], index, **options), [0, 0, 1, 3, 0, 0])
+    assert_array_equal(soft_set([1, 2, 3], index, np.arange(6), **options), [2, 2, 3])
+    assert np.isnan(soft_take([1, 2, 3], np.nan, **options))
+
+
+@pytest.mark.parametrize(("soft", "kernel"), [(ignoring_value, "gaussian"), (soft_set, "linear")])
+def test_derivatives_of_dropped_points_match_finite_differences(soft, kernel):
+    def fun(image, rows, columns, value, width):
+        options = {"width": width} if kernel == "gaussian" else {"kernel": kernel}
+        return soft(image, (rows, columns), value, mode="drop", **options, **PLANE)
+
+    with jax.enable_x64():
+        args = IMAGE, [-0.7, 1.5, 1.3], [2.2, 6.6, 6.1], [1.0, -2.0, 3.0], [0.6, 1.0]
+        check_grads(fun, [jnp.asarray(x, float) for x in args], 1, modes=["rev"], eps=1e-6)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_any_dropped_index_and_width_give_finite_slopes(derivative):
+    def read(index, width):
+        return sum(soft_take(ROW, index, mode="drop", **options) for options in (
+            {"width": width}, {"kernel": "linear"}
+        ))  # fmt: skip
+
+    indices, widths = np.meshgrid([-np.inf, -1e30, -50, 2.5, 3e9], [0, 1e-20, 1, 1e20])
+    assert np.isfinite(jax.vmap(derivative(read, (0, 1)))(indices.ravel(), widths.ravel())).all()
+
+
+@pytest.mark.parametrize(
+    ("soft", "traced"), [(soft_set, False), (soft_add, True), (ignoring_value, True)]
+)
+def test_memory_grows_with_the_points_not_with_points_times_pixels(soft, traced):
+    def loss(index, value, width, image):
+        return jnp.sum(soft(image, index, value, width=width if traced else 1.0, **PLANE) ** 2)
+
+    points, image = jnp.ones(4000), jax.ShapeDtypeStruct((128, 128), "float32")
+    lowered = quick.jit(jax.grad(loss, (0, 1, 2, 3))).lower((points, points), points, 1.0, image)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 4000 * 128**2 / 10
+
+
+def test_many_points_with_a_learned_width_have_the_dense_values_and_slopes():
+    rng = np.random.default_rng(0)
+    image, points = rng.normal(size=(40, 50)), rng.uniform(-3, 50, (2, 1100))
+
+    def dense(points, width):
+        places = jnp.arange(-200.0, 200)
+        down, across = jax.nn.softmax(-0.5 * ((places - points[..., None]) / width) ** 2)
+        down, across = down[:, 200:240], across[:, 200:250]
+        return jnp.sum((down @ image * across).sum(1) ** 2) + jnp.sum((down.T @ across) ** 2)
+
+    def soft(points, width):
+        options = {"width": width, "mode": "drop", **PLANE}
+        drawn = soft_add(np.zeros_like(image), tuple(points), 1.0, **options)
+        return jnp.sum(soft_take(image, tuple(points), **options) ** 2) + jnp.sum(drawn**2)
+
+    dense, soft = (quick.jit(jax.value_and_grad(fun, (0, 1))) for fun in (dense, soft))
+    close = functools.partial(assert_allclose, rtol=1e-3, atol=1e-4)
+    for width in (1.4, 5.0):
+        jax.tree.map(close, soft(points, width), dense(points, width))
+
+
+@pytest.mark.parametrize(
+    ("index", "options", "message"),
+    [
+        (1.0, {"width": None}, "Leave it out for the default"),
+        (1.0, {"width": "wide"}, "one number"),
+        (1.0, {"width": (1.0,)}, "one number"),
+        (1.0, {"width": 2.0, "kernel": "linear"}, "takes no `width`"),
+        (1.0, {"axis": None}, r"array.ravel\(\)"),
+        (1.0, {"axis": [0, 1]}, "int or a tuple"),
+        (1.0, {"kernel": "cubic"}, '"gaussian" or "linear"'),
+        (1.0, {"mode": "wrap"}, '"clip" or "drop"'),
+        (None, {}, "`index` must be a number"),
+        ((1.0, [1.0, 2.0]), {}, "`axis` must be a tuple too"),
+        (np.ones((2, 2)), PLANE, r"not a tuple.*tuple\(points.T\)"),
+        ((1.0, 1.0, 1.0), PLANE, "it has 3"),
+        (([1, 2], [1, 2, 3]), PLANE, "do not broadcast"),
+        ((1.0, 1.0), {"width": (1, 2, 3), **PLANE}, "one for each axis"),
+        ((1.0, 1.0), {"axis": (1, -1)}, "different axes"),
+        ((), {"axis": ()}, "one or more"),
+    ],
+)
+def test_bad_options_are_named(index, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        inspect.unwrap(soft_take)(IMAGE, index, **options)  # without the tests' type checker
