@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.tree_util as jtu
-
 from treefreeze._elements.picks import Pick
 from treefreeze._errors import quoted
 from treefreeze._halves.packed import Packed, Remainder
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete, outline_for, resolve
-from treefreeze._trees.flatten import IsLeaf, PyTree, flatten
+from treefreeze._trees.flatten import IsLeaf, PyTree, flatten, is_container
 from treefreeze._trees.outline import Outline
 
 _HALVES = (Packed, Remainder)
@@ -121,7 +119,7 @@ def _is_hole_or_half(value: Any) -> bool:
 
 
 def _hides_a_half(value: Any) -> bool:
-    if type(value) in _HALVES or not jtu.is_tree_node(type(value)):
+    if type(value) in _HALVES or not is_container(value):
         return False
     return any(type(x) in _HALVES for x in flatten(value, _is_hole_or_half)[0])
 

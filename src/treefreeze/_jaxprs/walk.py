@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from treefreeze._compat import PLAIN_CALLS as PLAIN_CALLS
+from treefreeze._compat import bind_arguments
+from treefreeze._compat import prevents_cse as prevents_cse
+from treefreeze._compat import scan_layout as scan_layout
+
 # In newer JAX this is an undeclared alias of `Jaxpr`.
 ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 Atom = Var | Literal
-
-# Equations that do no more than call their one sub-jaxpr on their operands.
-PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -22,9 +24,9 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
 
     `changes` replace parameters of the equation.
     """
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    functions, params = bind_arguments(eqn.primitive, {**eqn.params, **changes})
     with source_of(eqn), eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **params)
+        results = eqn.primitive.bind(*functions, *operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
@@ -135,14 +137,6 @@ def inline_calls(
     return ClosedJaxpr(flat, list(consts.values()))
 
 
-def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a `scan`'s operands are constants, and how many after them are carried."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
 def dot_axes(eqn: JaxprEqn) -> list[dict[int, int]]:
     """For each operand of a `dot_general`, the result's axis for each axis that is not summed."""
     # The result has the batch axes, then the left operand's free axes, then the right one's.
@@ -153,12 +147,6 @@ def dot_axes(eqn: JaxprEqn) -> list[dict[int, int]]:
         maps.append({int(axis): i for i, axis in (*enumerate(batch), *enumerate(free, start))})
         start += len(free)
     return maps
-
-
-def prevents_cse(eqn: JaxprEqn) -> bool:
-    """A `checkpoint`'s flag as one bool. It may have one for each operand."""
-    flags = eqn.params["prevent_cse"]
-    return any(flags) if isinstance(flags, tuple) else flags
 
 
 def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:

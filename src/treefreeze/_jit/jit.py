@@ -25,6 +25,7 @@ from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, first_by_position
 from treefreeze._transforms.wrapper import Wrapper
+from treefreeze._trees.flatten import is_container
 
 _P = ParamSpec("_P")
 _Rest = ParamSpec("_Rest")
@@ -79,7 +80,7 @@ class Jitted(Wrapper, Generic[_P, _T]):
         inner = self.__wrapped__
         while isinstance(inner, Wrapper):
             inner = inner.__wrapped__
-        if jax.tree_util.is_tree_node(type(inner)):
+        if is_container(inner):
             return None
         return programs_of(self.__wrapped__, self._options, self._options.trace)
 

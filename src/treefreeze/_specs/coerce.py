@@ -2,8 +2,10 @@
 
 import functools
 import re
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from treefreeze._errors import SelectionError, quoted
@@ -12,12 +14,31 @@ from treefreeze._specs.locators import At, Path, path
 from treefreeze._specs.predicates import leaf
 from treefreeze._specs.prefix import Branch, Prefix
 from treefreeze._specs.spec import Constant, Spec
-from treefreeze._trees.flatten import children, key_value
+from treefreeze._trees.flatten import PyTree, children, key_value
 from treefreeze._trees.leaves import describe, is_array
 from treefreeze._trees.outline import Outline
 
-# A spec, a bool, a leaf predicate, a boolean array, one or more patterns, or a prefix tree.
-SpecLike: TypeAlias = Any
+SpecLike: TypeAlias = (
+    Spec
+    | bool
+    | str
+    | re.Pattern[str]
+    | Collection[str | re.Pattern[str]]
+    | Callable[[Any], Any]
+    | np.ndarray
+    | jax.Array
+    | PyTree
+)
+"""Whatever may stand for a spec, as in `trainable=` and `frozen=`.
+
+- A `Spec`, such as `path("head") & index[0]`, or a `Selection`.
+- `True` for everything, or `False` for nothing.
+- A glob or a compiled regular expression, or a list, tuple or set of them, as for `path`.
+- A function from a leaf to a bool, as for `leaf`.
+- A boolean array, as for `mask`.
+- A tree that is a prefix of the model, with a bool, a function, a mask or a spec for each subtree.
+  Since that can be of any registered class, a type checker accepts any value here.
+"""
 
 _PATTERNS = (str, re.Pattern)
 
@@ -41,6 +62,9 @@ def as_spec(value: SpecLike) -> Spec:
             for node in Outline(value, _is_predicate).root.walk()
         )
     )
+
+
+Spec._coerce = staticmethod(as_spec)
 
 
 def _is_predicate(value: Any) -> bool:

@@ -89,7 +89,7 @@ class _Index(_Elements):
 
 def _show_index(item: Any) -> str:
     if isinstance(item, slice):
-        bounds = [item.start, item.stop] + [item.step] * (item.step is not None)
+        bounds = [item.start, item.stop] + ([] if item.step is None else [item.step])
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if isinstance(item, np.ndarray):
         return repr(item.tolist()) if item.size <= 8 else describe(item)

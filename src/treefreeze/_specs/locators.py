@@ -59,7 +59,9 @@ class Locator(Spec):
 
     def _call(self, name: str) -> str:
         shown = [f'"{t}"' if isinstance(t, str) else function_name(t) for t in self.targets]
-        return f"{name}({', '.join(shown + ['optional=True'] * self.optional)})"
+        if self.optional:
+            shown.append("optional=True")
+        return f"{name}({', '.join(shown)})"
 
 
 def _under(nodes: Iterable[Node]) -> list[int]:

@@ -126,9 +126,10 @@ def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
         return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
     parameters = [quoted(outline.names[p]) for p in query.positions if roles[p] is Role.PARAMETER]
     others = [p for p in query.positions if roles[p] in (Role.HYPERPARAMETER, Role.OPAQUE)]
+    note = f"\n  Not one: {_explain_leaves(others, query)}" if others else ""
     return (
         f"trainable={trainable!r} selects no element of a parameter. The parameters are "
-        f"{listed(parameters)}." + (f"\n  Not one: {_explain_leaves(others, query)}" * bool(others))
+        f"{listed(parameters)}.{note}"
     )
 
 

@@ -18,7 +18,12 @@ class Selection(Spec):
     """A spec, resolved against a tree by `select`.
 
     It is itself a spec for any tree with the same names and shapes, and holds none of the
-    tree's values.
+    tree's values. Two selections of the same elements are equal and hash alike.
+
+    Examples:
+        >>> selection = tfz.select({"b": jnp.ones(2), "w": jnp.ones((3, 2))}, "w")
+        >>> selection.paths, selection.size
+        (('w',), 6)
     """
 
     __module__ = "treefreeze"
@@ -44,11 +49,6 @@ class Selection(Spec):
         return [picks[position - root.start] for position in query.positions]
 
     def _align(self, root: Node, *, skip_new: bool = False) -> tuple[list[Pick], list[str]]:
-        """The pick for each leaf under `root`, and the selected names at which it has a hole.
-
-        Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
-        With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
-        """
         ends = [
             (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
             for node in root.walk()
@@ -66,7 +66,8 @@ class Selection(Spec):
                     if absent[missing] <= 0:
                         break
                     absent[missing] -= 1
-                    holes += [missing] * (self._picks[own] is not False)
+                    if self._picks[own] is not False:
+                        holes.append(missing)
                     own += 1
                 picks += [False] * len(node.positions)
             elif skip_new and absent[name] < 0 and not is_inexact_array(node.value):
@@ -110,9 +111,37 @@ def selection_of(outline: Outline, picks: list[Pick]) -> Selection:
     return Selection(outline.names, tuple(map(shape_of, outline.leaves)), tuple(picks))
 
 
+def picks_of(selection: Selection) -> tuple[Pick, ...]:
+    """What is selected of each leaf of the selection's tree."""
+    return selection._picks
+
+
+def names_of(selection: Selection) -> tuple[str, ...]:
+    """The name of each leaf of the selection's tree, selected or not."""
+    return selection._names
+
+
+def shapes_of(selection: Selection) -> tuple[Shape | None, ...]:
+    """The shape of each leaf of the selection's tree. `None` for one that is not numeric."""
+    return selection._shapes
+
+
+def align(
+    selection: Selection, root: Node, *, skip_new: bool = False
+) -> tuple[list[Pick], list[str]]:
+    """The pick for each leaf under `root`, and the selected names at which it has a hole.
+
+    Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
+    With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
+    """
+    return selection._align(root, skip_new=skip_new)
+
+
 def picked_size(shape: Shape | None, pick: Pick) -> int:
     """How many elements `pick` selects of a leaf of this shape."""
-    return pick.size if isinstance(pick, Region) else pick * size_of(shape)
+    if isinstance(pick, Region):
+        return pick.size
+    return size_of(shape) if pick else 0
 
 
 def _is_at_or_under(name: str, ancestor: str) -> bool:

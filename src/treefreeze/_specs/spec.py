@@ -32,10 +32,24 @@ class Query:
 
 
 class Spec(abc.ABC):
-    """An immutable description of a part of a tree. Combine specs with `&`, `|`, `-` and `~`."""
+    """An immutable description of a part of a tree: some leaves, or some elements of arrays.
 
+    `path`, `index`, `mask`, `leaf`, `instance`, `at` and `select` make specs. Combine them with
+    `&` (both), `|` (either), `-` (without) and `~` (the others); one operand may be any
+    `SpecLike`, such as a string. This class is for annotations and `isinstance`, not for
+    subclassing.
+
+    Examples:
+        >>> spec = (tfz.path("table") & tfz.index[-1]) | "bias"
+        >>> tfz.select({"bias": jnp.ones(2), "table": jnp.ones((9, 2))}, spec).size
+        4
+    """
+
+    __module__ = "treefreeze"
     __slots__ = ()
     __array_ufunc__ = None  # so that `numpy_mask & spec` reaches `__rand__`
+    # Reading a shorthand takes every kind of spec, so the module that knows them all sets this.
+    _coerce: "ClassVar[staticmethod[[Any], Spec]]"
 
     @abc.abstractmethod
     def _pick(self, query: Query) -> list[Draft]:
@@ -46,34 +60,28 @@ class Spec(abc.ABC):
         yield self, positive
 
     def __and__(self, other: Any) -> "Spec":
-        return _And.of(self, _coerce(other))
+        return _And.of(self, self._coerce(other))
 
     def __rand__(self, other: Any) -> "Spec":
-        return _And.of(_coerce(other), self)
+        return _And.of(self._coerce(other), self)
 
     def __or__(self, other: Any) -> "Spec":
-        return _Or.of(self, _coerce(other))
+        return _Or.of(self, self._coerce(other))
 
     def __ror__(self, other: Any) -> "Spec":
-        return _Or.of(_coerce(other), self)
+        return _Or.of(self._coerce(other), self)
 
     def __sub__(self, other: Any) -> "Spec":
-        return _Minus.of(self, _coerce(other))
+        return _Minus.of(self, self._coerce(other))
 
     def __rsub__(self, other: Any) -> "Spec":
-        return _Minus.of(_coerce(other), self)
+        return _Minus.of(self._coerce(other), self)
 
     def __invert__(self) -> "Spec":
         return _Not(self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value. Use |, & and ~, not `or`, `and` and `not`.")
-
-
-def _coerce(value: Any) -> Spec:
-    from treefreeze._specs.coerce import as_spec  # which imports every kind of spec
-
-    return as_spec(value)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import jax.tree_util as jtu
 
+from treefreeze._trees.flatten import is_container
+
 _COPIED = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
@@ -128,6 +130,6 @@ def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
 
 def expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:
     """A pytree's bound method as a pytree, so that its arrays are not baked into compiled code."""
-    if inspect.ismethod(fun) and jtu.is_tree_node(type(fun.__self__)):
+    if inspect.ismethod(fun) and is_container(fun.__self__):
         return _Method(fun.__func__, fun.__self__)
     return fun

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import jax.tree_util as jtu
 
+from treefreeze._compat import flatten_one_level
 from treefreeze._trees.leaves import is_traced
 
 PyTree: TypeAlias = Any  # jaxtyping's means the same, but is "unknown" to a type checker
@@ -50,13 +51,19 @@ def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The `(key, child)` pairs of a container, or `None` for a leaf."""
-    if not jtu.is_tree_node(type(node)):
-        return None
-    pairs, data = jtu.flatten_one_level_with_keys(node)
-    if data is type(node) and hasattr(node, "_fields"):
-        # JAX 0.10 gives every field of a named tuple the first one's name.
-        return list(zip(map(jtu.GetAttrKey, node._fields), node, strict=True))
-    return list(pairs)
+    flat = flatten_one_level(node)
+    return None if flat is None else flat[0]
+
+
+def static_data(node: Any) -> Any:
+    """What a container's structure holds besides its children. `None` for a leaf."""
+    flat = flatten_one_level(node)
+    return None if flat is None else flat[1]
+
+
+def is_container(value: Any) -> bool:
+    """Whether JAX sees inside this, as it does inside `None`."""
+    return not jtu.all_leaves([value])
 
 
 def key_value(key: Any) -> Any:

@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax.tree_util as jtu
-
 from treefreeze._errors import listed, quoted
 from treefreeze._trees import containers
-from treefreeze._trees.flatten import IsLeaf, PyTree, children, flatten, key_value
+from treefreeze._trees.flatten import IsLeaf, PyTree, children, flatten, key_value, static_data
 from treefreeze._trees.leaves import describe
 
 
@@ -90,7 +88,7 @@ class Mismatch(Exception):
 def _statics_differ(left: Any, right: Any) -> bool:
     if type(left) is not type(right) or isinstance(left, Mapping):
         return False
-    return jtu.flatten_one_level_with_keys(left)[1] != jtu.flatten_one_level_with_keys(right)[1]
+    return static_data(left) != static_data(right)
 
 
 class Outline:
