@@ -6,14 +6,15 @@ from treefreeze._files.save import save
 from treefreeze._halves.check import assert_frozen
 from treefreeze._halves.hold import pin, stop_gradient
 from treefreeze._halves.packed import Packed
-from treefreeze._halves.partition import combine, filter, partition
+from treefreeze._halves.partition import filter, partition
 from treefreeze._halves.updates import apply_updates
 from treefreeze._jit.jit import filter_jit
 from treefreeze._optimizers.filtered import filter_optimizer
-from treefreeze._reports.diagnose import diagnose
+from treefreeze._reports.diagnose import Diagnosis, Finding, diagnose
 from treefreeze._reports.plot import plot
-from treefreeze._reports.summary import summary
+from treefreeze._reports.summary import Summary, summary
 from treefreeze._soft import soft_add, soft_set, soft_take
+from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.elements import index, mask
 from treefreeze._specs.locators import at, instance, path
 from treefreeze._specs.predicates import (
@@ -26,8 +27,17 @@ from treefreeze._specs.predicates import (
 )
 from treefreeze._specs.resolve import select
 from treefreeze._specs.selection import Selection
-from treefreeze._split.ravel import ravel
+from treefreeze._specs.spec import Spec
+from treefreeze._split.bounds import bounded
+from treefreeze._split.low_rank import LowRank, low_rank
+from treefreeze._split.maps import mapped
+from treefreeze._split.ravel import Unravel, ravel
+from treefreeze._split.rest import Rest, combine
+from treefreeze._split.rule import Rule
+from treefreeze._split.split import split
+from treefreeze._split.ties import tied
 from treefreeze._trainer.trainer import Trainer
+from treefreeze._transforms.combined import combined
 from treefreeze._transforms.derivatives import (
     filter_grad,
     filter_hessian,
@@ -38,14 +48,25 @@ from treefreeze._transforms.derivatives import (
 from treefreeze._transforms.nan_safe import nan_safe
 
 __all__ = [
+    "Diagnosis",
+    "Finding",
+    "LowRank",
     "Packed",
+    "Rest",
+    "Rule",
     "Selection",
     "SelectionError",
+    "Spec",
+    "SpecLike",
+    "Summary",
     "Trainer",
+    "Unravel",
     "apply_updates",
     "assert_frozen",
     "at",
+    "bounded",
     "combine",
+    "combined",
     "diagnose",
     "filter",
     "filter_grad",
@@ -64,6 +85,8 @@ __all__ = [
     "is_parameter",
     "leaf",
     "load",
+    "low_rank",
+    "mapped",
     "mask",
     "nan_safe",
     "partition",
@@ -76,6 +99,8 @@ __all__ = [
     "soft_add",
     "soft_set",
     "soft_take",
+    "split",
     "stop_gradient",
     "summary",
+    "tied",
 ]

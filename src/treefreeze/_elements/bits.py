@@ -47,6 +47,14 @@ def sharded_like(model: Any, array: Any) -> Any:
     return jax.device_put(array, model.sharding)
 
 
+def as_vector(array: Any) -> Shaped[Array, " n"]:
+    """`jnp.ravel`. On Explicit mesh axes, JAX reshapes and joins only what is not sharded."""
+    sharding = jax.typeof(array).sharding
+    if any(sharding.spec):
+        array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    return jnp.ravel(array)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
     dtype = arrays[0].dtype

@@ -1,5 +1,6 @@
 """Picks: what is selected of one leaf, and their boolean algebra."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Integer
 
 from treefreeze._elements.grid import Grid
-from treefreeze._elements.region import Region
-from treefreeze._trees.leaves import is_traced
+from treefreeze._elements.region import Block, Points, Region
+from treefreeze._trees.leaves import Shape, is_traced
 
 # The whole leaf, none of it, or a part.
 Pick = bool | Region
@@ -53,6 +54,55 @@ def take(pick: TracedPick, array: Any) -> Any:
 def put(pick: TracedPick, array: Any, values: Any) -> Any:
     """The array, with `values` in place of what `take` gives."""
     return pick.put(array, values) if isinstance(pick, Region) else values
+
+
+def packed_shape(pick: Pick, shape: Shape) -> Shape:
+    """The shape of what `take` gives, for an array of `shape`."""
+    return pick.packed_shape if isinstance(pick, Region) else shape
+
+
+def intersection(left: Pick, right: Pick) -> Any:
+    return settle(both(left, right))
+
+
+def union(left: Pick, right: Pick) -> Any:
+    return settle(either(left, right))
+
+
+def difference(left: Pick, right: Pick) -> Any:
+    return settle(both(left, negate(right)))
+
+
+def flat_indices(pick: Pick, shape: Shape) -> Integer[np.ndarray, " n"]:
+    """The row-major position of each picked element, in the order of the packed form."""
+    if isinstance(pick, Points):
+        return np.asarray(pick.flat, np.intp)
+    if isinstance(pick, Block):
+        lines = (np.arange(n) if at is None else at for n, at in zip(shape, pick.axes, strict=True))
+        return np.ravel(np.ravel_multi_index(np.ix_(*lines), shape))
+    return np.arange(math.prod(shape) if pick else 0)
+
+
+def from_flat_indices(indices: Integer[np.ndarray, " n"], shape: Shape) -> Pick:
+    """The inverse of `flat_indices`."""
+    if indices.size in (0, math.prod(shape)):
+        return bool(indices.size)
+    return Grid.from_index(shape, np.unravel_index(indices, shape)).to_region()
+
+
+def within(outer: Pick, inner: Pick) -> Pick:
+    """Where the elements of `inner`, which are all in `outer`, stand in its packed form."""
+    if not isinstance(outer, Region) or not isinstance(inner, Region):
+        return inner
+    outer, inner = outer.on_host(), inner.on_host()
+    if isinstance(outer, Block) and isinstance(inner, Block):
+        lines = (
+            np.arange(n) if own is None else own if all_ is None else np.searchsorted(all_, own)
+            for n, all_, own in zip(outer.packed_shape, outer.axes, inner.axes, strict=True)
+        )
+        return Grid.from_index(outer.packed_shape, np.ix_(*lines)).to_region()
+    places = np.searchsorted(flat_indices(outer, outer.shape), flat_indices(inner, inner.shape))
+    return from_flat_indices(places, outer.packed_shape)
 
 
 def fingerprint(pick: Pick) -> Any:

@@ -1,87 +1,132 @@
-"""The trainable elements as one vector, for optimisers and samplers that want one."""
+"""A split as one vector, for optimisers and samplers that want one."""
 
 import functools
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from treefreeze._elements.picks import Pick, take
-from treefreeze._elements.region import Region
-from treefreeze._halves.packed import Packed, Remainder
+from treefreeze._elements.bits import as_vector, sharded_like
+from treefreeze._elements.picks import flat_indices, take
+from treefreeze._errors import quoted
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._specs.resolve import concrete, resolve_trainable
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import is_traced
+from treefreeze._split.layout import Layout
+from treefreeze._split.rest import Rest, layout_of
+from treefreeze._split.rule import Via, element_name
+from treefreeze._split.split import split
+from treefreeze._split.values import dense_leaves, model_leaves
+from treefreeze._trees import leaves
+from treefreeze._trees.flatten import PyTree, flatten
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.roles import Role, roles
 
 
+@jax.tree_util.register_pytree_node_class
 class Unravel:
-    """Rebuilds the whole tree from a vector of its trainable elements. It is differentiable."""
+    """Rebuilds a model from a vector of its free numbers: the second result of `ravel`.
 
-    def __init__(self, outline: Outline, picks: list[Pick]) -> None:
-        self._outline = outline
-        self._picks = {position: pick for position, pick in enumerate(picks) if pick is not False}
-        self._shapes = [
-            pick.packed_shape if isinstance(pick, Region) else np.shape(outline.leaves[position])
-            for position, pick in self._picks.items()
-        ]
-        sizes = (int(np.prod(shape)) for shape in self._shapes)
-        self._edges = list(itertools.accumulate(sizes, initial=0))
+    It is differentiable, hashable and a pytree. Pass it to a jitted function as an argument, and
+    other values of the frozen parameters need no new compilation.
+    """
+
+    __module__ = "treefreeze"
+
+    def __init__(self, rest: Rest, shardings: tuple[Any, ...], parameters: tuple[int, ...]) -> None:
+        # Where each array of `params` belongs, and the positions of the model's parameters.
+        self._rest, self._shardings, self._parameters = rest, shardings, parameters
+
+    def __call__(self, vector: Any, *, fill: ArrayLike | None = None) -> PyTree:
+        """The model, with `vector` in the places of its trainable elements.
+
+        Args:
+            vector: One number for each of `names`.
+            fill: A number to put in every frozen element of a parameter, in place of its value.
+                With 0, a vector of standard errors becomes a tree of them.
+        """
+        layout = layout_of(self._rest)
+        sizes = [math.prod(parameter.shape) for parameter in layout.parameters]
+        vector = jnp.asarray(vector)
+        if vector.shape != (sum(sizes),):
+            raise ValueError(
+                f"unravel takes a vector of the {sum(sizes)} trainable elements, not an array "
+                f"of shape {vector.shape}. For a batch of vectors, use jax.vmap(unravel)."
+            )
+        if fill is not None:
+            _check_model_units(layout, "`fill`")
+            layout = layout.keeping(_filled(layout.kept, set(self._parameters), fill))
+        vector, arrays = as_vector(vector), []
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        for parameter, span, sharding in zip(
+            layout.parameters, edges, self._shardings, strict=True
+        ):
+            values, dtype = vector[slice(*span)], layout.dtype_in_params(parameter.leaf)
+            values = values if jnp.issubdtype(dtype, jnp.complexfloating) else values.real
+            arrays.append(_laid_out(values.astype(dtype).reshape(parameter.shape), sharding))
+        return layout.unflatten(dense_leaves(model_leaves(layout, arrays)))
 
     @functools.cached_property
     def names(self) -> list[str]:
         """A label for each element of the vector, such as `peaks[1, 0]`."""
-        labels = []
-        for position, pick in self._picks.items():
-            name, shape = self._outline.names[position], np.shape(self._outline.leaves[position])
-            if not shape:
-                labels.append(name)
-                continue
-            lines = [np.broadcast_to(line, shape) for line in np.indices(shape, sparse=True)]
-            lines = [take(pick, line) for line in lines]
-            labels += [
-                f"{name}{list(at)}" for at in zip(*(x.ravel().tolist() for x in lines), strict=True)
-            ]
-        return labels
+        return [
+            element_name(parameter.name, parameter.full_shape, index)
+            for parameter in layout_of(self._rest).parameters
+            for index in flat_indices(parameter.pick, parameter.full_shape)
+        ]
 
-    def __call__(self, vector: Any) -> PyTree:
-        """The tree, with `vector` in the places of its trainable elements."""
-        vector = _replicated(jnp.asarray(vector))
-        if vector.shape != (self._edges[-1],):
-            raise ValueError(
-                f"unravel takes a vector of the {self._edges[-1]} trainable elements, not an array "
-                f"of shape {vector.shape}. For a batch of vectors, use jax.vmap(unravel)."
-            )
-        leaves = list(self._outline.leaves)
-        spans = itertools.pairwise(self._edges)
-        for (position, pick), shape, span in zip(
-            self._picks.items(), self._shapes, spans, strict=True
-        ):
-            leaf, values = leaves[position], vector[slice(*span)].reshape(shape)
-            values = (values if jnp.iscomplexobj(leaf) else values.real).astype(
-                jnp.result_type(leaf)
-            )
-            if isinstance(pick, Region):
-                leaves[position] = Remainder(leaf, pick).fill(Packed(values))
-            else:
-                leaves[position] = _laid_out_like(leaf, values)
-        return self._outline.treedef.unflatten(leaves)
+    @property
+    def bounds(self) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+        """`(low, high)`: two NumPy vectors, as `scipy.optimize.least_squares` takes them."""
+        low, high = (
+            np.concatenate([leaves.on_host(x).real.astype(float).ravel() for x in flatten(side)[0]])
+            for side in self._rest.bounds
+        )
+        return low, high
+
+    def pack(self, tree: PyTree) -> Inexact[Array, " n"]:
+        """The vector of the free elements of a tree like the model, such as a guess or a prior."""
+        layout = layout_of(self._rest)
+        _check_model_units(layout, "`pack`")
+        blank = layout.structure.treedef.unflatten([np.zeros(())] * len(layout.names))
+        found, arrays = Outline(blank).counterparts(tree, "tree"), []
+        for parameter in layout.parameters:
+            leaf = found[parameter.leaf.position]
+            if leaves.shape_of(leaf) != parameter.full_shape:
+                raise ValueError(
+                    f"Cannot pack {quoted(parameter.name)}: it is {leaves.describe(leaf)}, and the "
+                    f"model's has shape {parameter.full_shape}. Pass a tree like the model."
+                )
+            arrays.append(jnp.asarray(take(parameter.pick, leaf)))
+        return _joined(arrays, [layout.dtype_in_params(p.leaf) for p in layout.parameters])
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self._rest,), (self._shardings, self._parameters)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Unravel":
+        return cls(children[0], *static)
 
 
 def ravel(
-    tree: PyTree, *, trainable: SpecLike = True, frozen: SpecLike = False
+    tree: PyTree, *, trainable: SpecLike = True, frozen: SpecLike = False, via: Via = ()
 ) -> tuple[Inexact[Array, " n"], Unravel]:
-    """The trainable elements as one vector, and a function that rebuilds the tree from one.
+    """A model's free numbers as one vector, and a function that rebuilds the model from one.
 
-    The vector's dtype is wide enough for every trainable leaf, and `unravel` casts each back. A
-    Hessian through `unravel` has the free elements only, as standard errors need.
+    A Hessian through `unravel` has the free elements only, as standard errors need.
+
+    Args:
+        tree: The model: any pytree.
+        trainable: A spec for what is free, among the parameters, as in `split`.
+        frozen: A spec for what to leave out of that.
+        via: A rule from `tied`, `bounded`, `mapped` or `low_rank`, or a list of them.
 
     Returns:
-        `(vector, unravel)`. `unravel.names` labels each element of the vector.
+        `(vector, unravel)`. The vector's dtype is wide enough for every trainable leaf, and the
+        `Unravel` casts each back.
 
     Examples:
         >>> model = {"offset": 0.5, "peaks": jnp.array([[1.0, 2.0], [3.0, 4.0]])}
@@ -91,32 +136,51 @@ def ravel(
         >>> unravel(10 * vector)["peaks"].tolist()
         [[10.0, 2.0], [30.0, 4.0]]
     """
-    outline = Outline(tree)
-    picks = concrete(outline, resolve_trainable(outline, trainable, frozen))
-    parts = [
-        _replicated(jnp.asarray(take(pick, leaf)))
-        for leaf, pick in zip(outline.leaves, picks, strict=True)
-        if pick is not False
-    ]
-    dtypes = {part.dtype for part in parts}
+    params, rest = split(tree, trainable=trainable, frozen=frozen, via=via, masters=False)
+    arrays = flatten(params)[0]
+    parameters = (p for p, role in enumerate(roles(Outline(tree))) if role is Role.PARAMETER)
+    unravel = Unravel(rest, tuple(map(_mesh_sharding, arrays)), tuple(parameters))
+    return _joined(arrays, [array.dtype for array in arrays]), unravel
+
+
+def _joined(arrays: Sequence[Any], own_dtypes: Sequence[Any]) -> Inexact[Array, " n"]:
+    dtypes = {*own_dtypes, *(x.dtype for x in arrays if leaves.is_inexact_array(x))}
     if len(dtypes) > 1:  # float32 holds each narrower float, and JAX cannot promote float8
         dtypes = {dtype if dtype.itemsize >= 4 else np.dtype(np.float32) for dtype in dtypes}
     dtype = functools.reduce(np.promote_types, dtypes)
-    return jnp.concatenate([part.astype(dtype).ravel() for part in parts]), Unravel(outline, picks)
+    return jnp.concatenate([as_vector(array).astype(dtype) for array in arrays])
 
 
-def _replicated(array: Any) -> Any:
-    """On Explicit mesh axes, JAX reshapes and concatenates only what is not sharded."""
+def _check_model_units(layout: Layout, what: str) -> None:
+    for leaf in layout.trained:
+        if leaf.mappings or leaf.factoring:
+            raise ValueError(
+                f"{what} needs a vector in the model's own units, but "
+                f"{quoted(layout.names[leaf.position])} is under "
+                f"{'mapped' if leaf.mappings else 'low_rank'}.\n  Call `ravel` again without that "
+                "rule, or carry errors through the rule with jax.jacobian(unravel)."
+            )
+
+
+def _filled(kept: list[Any], parameters: set[int], fill: Any) -> list[Any]:
+    def filled(leaf: Any) -> Any:
+        if leaves.is_number(leaf):
+            return fill if leaves.is_traced(fill) else type(leaf)(fill)
+        return sharded_like(leaf, jnp.full(leaf.shape, fill, jnp.result_type(leaf)))
+
+    return [filled(x) if p in parameters and x is not None else x for p, x in enumerate(kept)]
+
+
+def _mesh_sharding(array: Any) -> Any:
     sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    if leaves.is_traced(array):
+        return sharding if any(sharding.spec) else None
+    return None if sharding.mesh.empty else array.sharding
 
 
-def _laid_out_like(leaf: Any, values: Any) -> Any:
-    if not isinstance(leaf, jax.Array) or jax.typeof(leaf).sharding.mesh.empty:
+def _laid_out(values: Any, sharding: Any) -> Any:
+    if sharding is None:
         return values
-    if is_traced(leaf):
-        sharding = jax.typeof(leaf).sharding
-        return jax.sharding.reshard(values, sharding) if any(sharding.spec) else values
-    return jax.device_put(values, leaf.sharding)
+    if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return jax.sharding.reshard(values, sharding)
+    return jax.device_put(values, sharding)

@@ -1,0 +1,224 @@
+"""All that a split knows, apart from the trained values."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treefreeze._elements.picks import Pick, packed_shape
+from treefreeze._elements.region import Region
+from treefreeze._errors import listed, quoted
+from treefreeze._halves.packed import Packed
+from treefreeze._specs.selection import Selection
+from treefreeze._split.low_rank import Factoring, LowRank
+from treefreeze._split.maps import Mapping
+from treefreeze._split.rule import Rule
+from treefreeze._split.ties import Sources
+from treefreeze._trees import containers
+from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trees.leaves import Shape, describe, is_numeric, shape_of
+from treefreeze._trees.outline import Outline
+
+
+class Structure:
+    """A model without its leaves. Those of like models are equal.
+
+    Attributes:
+        treedef: JAX's structure, which has a shared NNX variable at each of its places.
+        names: The name of each leaf.
+        shapes: The shape of each leaf.
+        aliases: For each later position of a shared leaf, its first.
+        unflatten: Builds a model from leaves, with its variables shared as they were.
+    """
+
+    def __init__(self, outline: Outline, *, sharing: bool = True) -> None:
+        self.treedef, self.names = outline.treedef, outline.names
+        self.shapes: tuple[Any, ...] = tuple(map(shape_of, outline.leaves))
+        self.aliases, self.unflatten = (
+            containers.shared_variables(outline.tree) if sharing else ({}, self.treedef.unflatten)
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and (
+            (self.treedef, self.shapes, self.aliases)
+            == (other.treedef, other.shapes, other.aliases)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.names, self.shapes))
+
+    def __reduce__(self) -> Any:
+        # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
+        blanks = [np.zeros(())] * len(self.names)
+        return _structure_like, (self.unflatten(blanks), self.shapes)
+
+
+def _structure_like(model: PyTree, shapes: tuple[Any, ...]) -> Structure:
+    structure = Structure(Outline(model))
+    structure.shapes = shapes
+    return structure
+
+
+class Trained(NamedTuple):
+    """A leaf of which some or all trains.
+
+    Attributes:
+        position: Its position among the model's leaves.
+        dtype: Its own dtype.
+        pick: The elements that change.
+        untied: Those of them that `params` holds, if others follow a tie.
+        sources: Then also, where all of `pick` get their values.
+        mappings: The changes of variable among the free elements.
+        factoring: Its low-rank form, if it has one.
+        places: For many scattered elements, the map that spares them a scatter.
+    """
+
+    position: int
+    dtype: Any
+    pick: Pick
+    untied: Pick | None = None
+    sources: Sources | None = None
+    mappings: tuple[Mapping, ...] = ()
+    factoring: Factoring | None = None
+    places: Any = None
+
+    @property
+    def free(self) -> Pick:
+        return self.pick if self.untied is None else self.untied
+
+
+class Parameter(NamedTuple):
+    """One array of `params`.
+
+    Attributes:
+        leaf: The leaf that it stands for.
+        factor: `"down"` or `"up"` for a low-rank factor, and otherwise empty.
+        name: The leaf's name, and the factor's after it.
+        full_shape: The shape of the leaf, or of the factor for all layers.
+        pick: What the array holds of that.
+    """
+
+    leaf: Trained
+    factor: str
+    name: str
+    full_shape: Shape
+    pick: Pick
+
+    @property
+    def shape(self) -> Shape:
+        return packed_shape(self.pick, self.full_shape)
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """Equal for the arrays that stand for the same thing in two splits of one model."""
+        return self.leaf.position, self.factor
+
+
+@jax.tree_util.register_pytree_node_class
+class Layout:
+    """What a `Rest` holds.
+
+    Attributes:
+        structure: The model's.
+        kept: The model's leaves. `None` for an alias, and for a leaf that `params` replaces whole.
+        trained: The leaves that train, in tree order and without aliases.
+        rules: The rules, resolved.
+        masters: Whether `params` holds narrow floats as float32.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        kept: Sequence[Any],
+        trained: Sequence[Trained],
+        rules: Sequence[Rule] = (),
+        masters: bool = False,
+    ) -> None:
+        self.structure, self.kept, self.trained = structure, list(kept), tuple(trained)
+        self.rules, self.masters = tuple(rules), masters
+        self.names, self.unflatten = structure.names, structure.unflatten
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.kept, self.trained, self.rules), (self.structure, self.masters)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Layout":
+        return cls(static[0], *children, static[1])
+
+    def keeping(self, kept: Sequence[Any]) -> "Layout":
+        """The same layout, around other frozen leaves."""
+        return Layout(self.structure, kept, self.trained, self.rules, self.masters)
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        """One entry for each leaf of `params`."""
+        result = []
+        for leaf in self.trained:
+            name, shape = self.names[leaf.position], self.structure.shapes[leaf.position]
+            if leaf.factoring:
+                forms = leaf.factoring.shapes(shape), leaf.factoring.picks(shape, leaf.pick)
+                for factor, *form in zip(("down", "up"), *forms, strict=True):
+                    result.append(Parameter(leaf, factor, f"{name}.{factor}".lstrip("."), *form))
+            elif leaf.free is not False:
+                result.append(Parameter(leaf, "", name, shape, leaf.free))
+        return result
+
+    def dtype_in_params(self, leaf: Trained) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return np.dtype(np.float32) if self.masters and jnp.finfo(dtype).bits < 32 else dtype
+
+    def picks(self) -> list[Pick]:
+        """What trains of each leaf, under all of its names."""
+        own = {leaf.position: leaf.pick for leaf in self.trained}
+        aliases = self.structure.aliases
+        picks = (own.get(aliases.get(p, p), False) for p in range(len(self.names)))
+        return [pick.on_host() if isinstance(pick, Region) else pick for pick in picks]
+
+    def selection(self) -> Selection:
+        return Selection(self.names, self.structure.shapes, tuple(self.picks()))
+
+    def as_params(self, arrays: Sequence[Any]) -> PyTree:
+        """The tree that `split` returns, from one array for each of `parameters`."""
+        leaves: list[Any] = [None] * len(self.names)
+        for parameter, array in zip(self.parameters, arrays, strict=True):
+            position = parameter.leaf.position
+            if parameter.factor == "up":
+                array = LowRank(leaves[position], array)
+            elif not parameter.factor and isinstance(parameter.pick, Region):
+                array = Packed(array)
+            leaves[position] = array
+        return self.structure.treedef.unflatten(leaves)
+
+    def arrays_of(self, params: PyTree) -> list[Any]:
+        """The inverse of `as_params`.
+
+        Raises:
+            ValueError: These are not the `params` of this split.
+        """
+        arrays, treedef = flatten(params)
+        fits = len(arrays) == len(self.parameters) and all(map(is_numeric, arrays))
+        if not fits or treedef != flatten(self.as_params(arrays))[1]:
+            self._check_names(params)
+        for parameter, array in zip(self.parameters, arrays, strict=True):
+            is_real = not jnp.issubdtype(parameter.leaf.dtype, jnp.complexfloating)
+            if shape_of(array) != parameter.shape or (is_real and jnp.iscomplexobj(array)):
+                raise ValueError(
+                    f"In `params`, {quoted(parameter.name)} is {describe(array)}, where the split "
+                    f"had {self.dtype_in_params(parameter.leaf)}{list(parameter.shape)}.\n  Pass "
+                    "the `params` that belong to this `rest`; for a batch of them, use jax.vmap."
+                )
+        return arrays
+
+    def _check_names(self, params: PyTree) -> None:
+        found = Outline(params).names
+        wanted = Outline(self.as_params([np.zeros(())] * len(self.parameters))).names
+        if found != wanted:
+            odd = {"lacks": set(wanted) - set(found), "adds": set(found) - set(wanted)}
+            facts = [f"{verb} {listed(sorted(map(quoted, x)))}" for verb, x in odd.items() if x]
+            raise ValueError(
+                f"`params` does not belong to this `rest`: it {' and '.join(facts) or 'differs'}."
+                "\n  Pass the two results of one `split`, not the whole model."
+            )

@@ -1,0 +1,218 @@
+"""Working out a layout from specs and rules. It needs no values, unless a spec does."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treefreeze._elements.dense_points import places_of
+from treefreeze._elements.picks import Pick, difference, intersection, union, within
+from treefreeze._elements.region import Points
+from treefreeze._errors import SelectionError, listed, quoted, warn
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import concrete, resolve_trainable
+from treefreeze._specs.selection import selection_of
+from treefreeze._split.bounds import BoundedRule, check_fits
+from treefreeze._split.layout import Layout, Structure, Trained
+from treefreeze._split.low_rank import Factoring, LowRankRule, factoring
+from treefreeze._split.maps import MappedRule, Mapping
+from treefreeze._split.rule import Rule
+from treefreeze._split.ties import Picks, TiedRule, Ties
+from treefreeze._trees.leaves import is_array
+from treefreeze._trees.outline import Outline
+
+_MAY_OVERLAP = [{TiedRule, BoundedRule}, {TiedRule, MappedRule}, {BoundedRule}]
+
+
+def plan(
+    outline: Outline,
+    trainable: SpecLike,
+    frozen: SpecLike,
+    rules: Sequence[Rule],
+    *,
+    masters: bool = False,
+    allow_empty: bool = False,
+) -> Layout:
+    """The layout of a split. `allow_empty` lets nothing train, as a report must."""
+    planner = _Planner(outline, rules)
+    trained = planner.select(trainable, frozen, allow_empty)
+    factorings = planner.factorings(trained, allow_empty)
+    if trainable is True and factorings and not allow_empty:
+        planner.warn_of_full_training(trained)
+    leaves = planner.describe(trained, factorings)
+    return _layout(outline, planner.structure, leaves, planner.resolved, masters)
+
+
+def plan_picks(outline: Outline, picks: Sequence[Pick]) -> Layout:
+    """The layout for resolved picks, in which each place of a shared variable is its own leaf."""
+    trained = [
+        Trained(position, _dtype(outline.leaves[position]), pick)
+        for position, pick in enumerate(picks)
+        if pick is not False
+    ]
+    return _layout(outline, Structure(outline, sharing=False), trained, (), masters=False)
+
+
+def _layout(
+    outline: Outline, structure: Structure, trained: list[Trained], rules: Any, masters: bool
+) -> Layout:
+    whole = {leaf.position for leaf in trained if leaf.pick is True and not leaf.factoring}
+    gone = whole | structure.aliases.keys()
+    kept = [None if position in gone else leaf for position, leaf in enumerate(outline.leaves)]
+    return Layout(structure, kept, trained, rules, masters)
+
+
+def _dtype(leaf: Any) -> Any:
+    return leaf.dtype if is_array(leaf) else jnp.result_type(leaf)
+
+
+def _as_argument(pick: Any) -> Any:
+    """Scattered indices may be many, and may change, so compiled code takes them as arguments."""
+    return pick.on_device() if isinstance(pick, Points) else pick
+
+
+class _Planner:
+    """A model, and what each rule's specs select of it."""
+
+    def __init__(self, outline: Outline, rules: Sequence[Any]) -> None:
+        self.outline, self.structure, self.rules = outline, Structure(outline), rules
+        self.members = [[self._reach(rule, spec) for spec in rule._specs] for rule in rules]
+        pairs = list(zip(rules, self.members, strict=True))
+        self.resolved = [rule._resolved(tuple(map(self._as_spec, own))) for rule, own in pairs]
+        ties = [(rule, members) for rule, members in pairs if isinstance(rule, TiedRule)]
+        self.ties = Ties(ties, outline.names, self.structure.shapes)
+
+    def _resolve(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
+        outline, aliases = self.outline, self.structure.aliases
+        picks = resolve_trainable(
+            outline, trainable, frozen, aliases=aliases, allow_empty=allow_empty
+        )
+        pairs = enumerate(concrete(outline, picks))
+        return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
+
+    def _reach(self, rule: Rule, spec: Any) -> Picks:
+        try:
+            picks = self._resolve(spec, False, allow_empty=True)
+            self._resolve(spec | True, False, allow_empty=False)  # each pattern must reach one
+        except SelectionError as error:
+            message = str(error).replace(" in `trainable`", "")
+            raise SelectionError(f"In {rule._kind()}: {message}") from None
+        return picks
+
+    def _as_spec(self, picks: Picks) -> Any:
+        aliases, count = self.structure.aliases, len(self.outline.leaves)
+        return selection_of(
+            self.outline, [picks.get(aliases.get(p, p), False) for p in range(count)]
+        )
+
+    def select(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
+        if not any(isinstance(rule, TiedRule) for rule in self.rules):
+            return self._resolve(trainable, frozen, allow_empty)
+        offered = self.ties.closure(self._resolve(trainable, False, allow_empty))
+        left = self._resolve(self._as_spec(offered), frozen, allow_empty=True)
+        trained = _without(offered, self.ties.closure(_without(offered, left)))
+        if not trained and not allow_empty:
+            raise SelectionError(
+                f"Nothing to train: frozen={frozen!r} covers all that trainable={trainable!r} "
+                "selects, since to freeze one member of a tie freezes them all. Freeze less."
+            )
+        return trained
+
+    def factorings(self, trained: Picks, allow_empty: bool) -> dict[int, Factoring]:
+        result, names, shapes = {}, self.outline.names, self.structure.shapes
+        for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
+            if not isinstance(rule, LowRankRule):
+                continue
+            reached = _among(members[0], trained)
+            shown = listed([quoted(names[position]) for position in members[0]]) or "nothing"
+            if not (reached or rule.optional or allow_empty):
+                raise SelectionError(
+                    f"{rule!r} reaches nothing that trains: it has {shown}. A rule selects "
+                    "nothing, so name its leaves in `trainable` too."
+                )
+            if members[0] and not any(rule.adapts(shapes[position]) for position in members[0]):
+                raise ValueError(
+                    f"{rule!r} reaches no matrix: with stacked={rule.stacked}, it has only vectors "
+                    f"in {shown}. Name a matrix, or lower `stacked`."
+                )
+            for p, pick in reached.items():
+                if rule.adapts(shapes[p]):
+                    result[p] = factoring(rule, index, names[p], shapes[p], pick, trained[p])
+        return result
+
+    def warn_of_full_training(self, trained: Picks) -> None:
+        ruled = {position for members in self.members for picks in members for position in picks}
+        if others := [quoted(self.outline.names[p]) for p in trained if p not in ruled]:
+            warn(
+                f"`trainable` is True, so beside the low-rank factors these train in full: "
+                f"{listed(others)}. A rule selects nothing: pass its spec as `trainable` too. To "
+                "train them all, write trainable=is_parameter."
+            )
+
+    def describe(self, trained: Picks, factorings: dict[int, Factoring]) -> list[Trained]:
+        governed = self._governed(trained)
+        followers = self.ties.followers(trained)
+        result = []
+        for position, pick in trained.items():
+            untied, sources = followers.get(position, (None, None))
+            free = pick if untied is None else untied
+            dtype = _dtype(self.outline.leaves[position])
+            mappings = []
+            for index, own in governed[position]:
+                rule = self.resolved[index]
+                if isinstance(rule, BoundedRule):
+                    check_fits(rule, self.outline.names[position], self._shape(position), dtype)
+                elif isinstance(rule, MappedRule) and (own := intersection(own, free)) is not False:
+                    mappings.append(Mapping(index, within(free, own)))
+            for source in sources.positions if sources else ():
+                self._check_same_kind(position, source)
+            places = places_of(pick) if isinstance(pick, Points) else None
+            with jax.ensure_compile_time_eval():
+                places = None if places is None else jnp.asarray(places)
+            picks = _as_argument(pick), _as_argument(untied)
+            how = sources, tuple(mappings), factorings.get(position), places
+            result.append(Trained(position, dtype, *picks, *how))
+        return result
+
+    def _shape(self, position: int) -> Any:
+        return self.structure.shapes[position]
+
+    def _check_same_kind(self, *positions: int) -> None:
+        if len({jnp.iscomplexobj(self.outline.leaves[p]) for p in positions}) > 1:
+            names = " and ".join(quoted(self.outline.names[p]) for p in positions)
+            raise ValueError(f"{names} are tied, but only one is complex. Give them one dtype.")
+
+    def _governed(self, trained: Picks) -> dict[int, list[tuple[int, Pick]]]:
+        """For each leaf, the index of each rule that governs some of it, with those elements."""
+        governed = collections.defaultdict(list)
+        for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
+            reached: Picks = {}
+            for position, pick in itertools.chain(*(picks.items() for picks in members)):
+                if not isinstance(rule, LowRankRule) or rule.adapts(self._shape(position)):
+                    reached[position] = union(reached.get(position, False), pick)
+            for position, pick in _among(self.ties.closure(reached), trained).items():
+                governed[position].append((index, pick))
+        for position, own in governed.items():
+            for (i, left), (j, right) in itertools.combinations(own, 2):
+                kinds = {type(self.rules[i]), type(self.rules[j])}
+                if kinds not in _MAY_OVERLAP and intersection(left, right) is not False:
+                    raise ValueError(
+                        f"{self.rules[i]!r} and {self.rules[j]!r} both reach "
+                        f"{quoted(self.outline.names[position])}.\n  Only a tie with bounds or "
+                        "with a map, and bounds with bounds, may share elements. Take one spec "
+                        "from the other with `-`, or list all the members of a tie in one `tied`."
+                    )
+        return governed
+
+
+def _among(picks: Picks, others: Picks) -> Picks:
+    shared = {p: intersection(pick, others.get(p, False)) for p, pick in picks.items()}
+    return {position: pick for position, pick in shared.items() if pick is not False}
+
+
+def _without(picks: Picks, others: Picks) -> Picks:
+    left = {p: difference(pick, others.get(p, False)) for p, pick in picks.items()}
+    return {position: pick for position, pick in left.items() if pick is not False}

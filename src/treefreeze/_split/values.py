@@ -1,0 +1,179 @@
+"""From a model's leaves to the arrays of `params`, and back."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from treefreeze._elements.composite import Adapted, Patched
+from treefreeze._elements.dense_points import put_by_gather
+from treefreeze._elements.picks import Pick, packed_shape, take
+from treefreeze._elements.region import Block, Points, Region
+from treefreeze._specs.selection import picks_of
+from treefreeze._split import bounds, maps
+from treefreeze._split.layout import Layout, Trained
+from treefreeze._split.low_rank import initial_factors
+from treefreeze._split.rule import first_element
+from treefreeze._trees.leaves import as_strong_array, is_too_wide, is_traced, on_host
+
+
+def packed(pick: Pick, leaf: Any) -> Any:
+    """What is picked of a leaf, sharded like it as far as the packed shape allows."""
+    values = take(pick, leaf)
+    sharding = None if is_traced(values) else getattr(leaf, "sharding", None)
+    if isinstance(pick, Region) and isinstance(sharding, NamedSharding):
+        return jax.device_put(values, pick.packed_sharding(sharding))
+    return values
+
+
+def initial_arrays(layout: Layout, leaves: Sequence[Any]) -> list[Any]:
+    """The arrays of `params` for a model's leaves. It checks that they obey the rules."""
+    rules: Any = layout.rules
+    free = {
+        leaf.position: as_strong_array(packed(leaf.free, leaves[leaf.position])).astype(
+            layout.dtype_in_params(leaf)
+        )
+        for leaf in layout.trained
+        if leaf.free is not False and not leaf.factoring
+    }
+    for leaf in layout.trained:
+        if leaf.sources:
+            _check_tie(layout, leaf, leaves, free)
+    limits, arrays = limits_of(layout), []
+    for leaf in layout.trained:
+        position = leaf.position
+        name, shape = layout.names[position], layout.structure.shapes[position]
+        if leaf.factoring:
+            rule, dtype = rules[leaf.factoring.rule], layout.dtype_in_params(leaf)
+            arrays += initial_factors(rule, leaf.factoring, name, shape, leaf.pick, dtype)
+        elif leaf.free is not False:
+            values, dtype = free[position], _dtype(leaf)
+            if position in limits:
+                low, high = limits[position]
+                values = bounds.onto_limits(values, low, high, name, shape, dtype, leaf.free)
+            for index, pick in leaf.mappings:
+                values = maps.from_model(rules[index], pick, values, name, shape, leaf.free)
+            arrays.append(values)
+    return arrays
+
+
+def _dtype(leaf: Trained) -> Any:
+    return jax.dtypes.canonicalize_dtype(leaf.dtype)
+
+
+def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int, Any]) -> None:
+    own, (first, *_) = leaves[leaf.position], leaf.sources.positions
+    if leaf.sources.index is None and own is leaves[first]:
+        return
+    own, wanted = jnp.asarray(take(leaf.pick, own)), leaf.sources.read(free, _dtype(leaf))
+    if is_traced(own) or is_traced(wanted):
+        return
+    own, wanted = on_host(own), on_host(wanted).astype(own.dtype)
+    if (wrong := np.asarray((own != wanted) & ((own == own) | (wanted == wanted)))).any():
+        names, shapes = layout.names, layout.structure.shapes
+        element, place = first_element(
+            names[leaf.position], shapes[leaf.position], leaf.pick, wrong
+        )
+        source = place if leaf.sources.index is None else int(np.ravel(leaf.sources.index)[place])
+        for position in leaf.sources.positions:
+            if source < free[position].size:
+                break
+            source -= free[position].size
+        [pick] = (other.free for other in layout.trained if other.position == position)
+        flags = np.arange(source + 1) == source
+        leader, _ = first_element(names[position], shapes[position], pick, flags)
+        raise ValueError(
+            f"{element} starts at {own.flat[place]}, but is tied to {leader}, which starts at "
+            f"{wanted.flat[place]}.\n  Give tied elements the same value first."
+        )
+
+
+def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
+    """By position, the low and high limits of the free elements of each leaf that has any."""
+    rules = [rule for rule in layout.rules if isinstance(rule, bounds.BoundedRule)]
+    reaches = [picks_of(rule._specs[0]) for rule in rules]  # pyright: ignore[reportArgumentType]
+    by_position = {leaf.position: leaf for leaf in layout.trained}
+    limits: dict[int, Any] = {}
+
+    def so_far(position: int) -> Any:
+        leaf = by_position[position]
+        shape = packed_shape(leaf.free, layout.structure.shapes[position])
+        none = (jnp.full(shape, x, layout.dtype_in_params(leaf)) for x in (-np.inf, np.inf))
+        return limits.get(position) or tuple(none)
+
+    def tighten(position: int, low: Any, high: Any) -> None:
+        least, most = so_far(position)
+        limits[position] = (
+            jnp.maximum(least, low.reshape(least.shape).astype(least.dtype)),
+            jnp.minimum(most, high.reshape(most.shape).astype(most.dtype)),
+        )
+
+    for (rule, reached), leaf in itertools.product(
+        zip(rules, reaches, strict=True), layout.trained
+    ):
+        position, shape = leaf.position, layout.structure.shapes[leaf.position]
+        if reached[position] is False or leaf.factoring:
+            continue
+        low, high = bounds.packed_limits(rule, reached[position], shape, _dtype(leaf), leaf.pick)
+        if not leaf.sources or leaf.sources.index is None:
+            tighten(leaf.sources.positions[0] if leaf.sources else position, low, high)
+            continue
+        sizes = [so_far(source)[0].size for source in leaf.sources.positions]
+        low = jnp.full(sum(sizes), -np.inf, low.dtype).at[leaf.sources.index].max(low)
+        high = jnp.full(sum(sizes), np.inf, high.dtype).at[leaf.sources.index].min(high)
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        for source, (start, stop) in zip(leaf.sources.positions, edges, strict=True):
+            tighten(source, low[start:stop], high[start:stop])
+    return limits
+
+
+def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
+    """By position, each trained leaf's packed values in its own dtype, or its two factors."""
+    free: dict[int, Any] = {}
+    for parameter, array in zip(layout.parameters, arrays, strict=True):
+        leaf = parameter.leaf
+        if parameter.factor == "up":
+            array = free[leaf.position], array
+        free[leaf.position] = maps.to_model(layout.rules, leaf.mappings, array)
+    values = {}
+    for leaf in layout.trained:
+        dtype = _dtype(leaf)
+        own = leaf.sources.read(free, dtype) if leaf.sources else free[leaf.position]
+        if not leaf.factoring and jnp.result_type(own) != dtype:
+            own = jnp.asarray(own).astype(dtype)
+        values[leaf.position] = own
+    return values
+
+
+def model_leaves(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
+    """The model's leaves, with a `Patched` or an `Adapted` where a block or two factors train."""
+    leaves, values = list(layout.kept), trained_values(layout, arrays)
+    for leaf in layout.trained:
+        leaves[leaf.position] = _whole(leaf, leaves[leaf.position], values[leaf.position])
+    aliases = layout.structure.aliases
+    return [leaves[aliases.get(position, position)] for position in range(len(leaves))]
+
+
+def _whole(leaf: Trained, base: Any, values: Any) -> Any:
+    pick: Any = leaf.pick
+    if factoring := leaf.factoring:
+        down, up = values
+        return Adapted(base, down, up * (factoring.alpha / factoring.rank), factoring.in_axes, pick)
+    if pick is True:
+        return values
+    if isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick)):
+        return Patched(base, pick, values)
+    if isinstance(pick, Points) and leaf.places is not None and not is_too_wide(base):
+        return put_by_gather(pick, leaf.places, base, values)
+    return pick.put(base, values)
+
+
+def dense_leaves(leaves: Sequence[Any]) -> list[Any]:
+    """The same leaves, with each composite one built, once."""
+    built = {id(x): x for x in leaves if isinstance(x, Patched | Adapted)}
+    built = {key: x.dense() for key, x in built.items()}
+    return [built.get(id(leaf), leaf) for leaf in leaves]
