@@ -1,7 +1,7 @@
 """Limits on trained values."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ class BoundedRule(Rule):
     def _kind(self) -> str:
         return "bounded"
 
-    def _resolved(self, selections: tuple[Spec, ...]) -> Self:
+    def _resolved(self, selections: tuple[Spec, ...]) -> Any:
         widest = jnp.result_type(float)
         low, high = _rounded(self.low, widest, np.inf), _rounded(self.high, widest, -np.inf)
         return dataclasses.replace(self, _specs=selections, low=low, high=high)

@@ -127,6 +127,7 @@ class Layout:
         trained: The leaves that train, in tree order and without aliases.
         rules: The rules, resolved.
         masters: Whether `params` holds narrow floats as float32.
+        numbers: The positions of the frozen parameters that were Python numbers.
     """
 
     def __init__(
@@ -136,21 +137,28 @@ class Layout:
         trained: Sequence[Trained],
         rules: Sequence[Rule] = (),
         masters: bool = False,
+        numbers: tuple[int, ...] = (),
     ) -> None:
         self.structure, self.kept, self.trained = structure, list(kept), tuple(trained)
-        self.rules, self.masters = tuple(rules), masters
-        self.names, self.unflatten = structure.names, structure.unflatten
+        self.rules, self.masters, self.numbers = tuple(rules), masters, numbers
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.structure.names
+
+    def unflatten(self, leaves: Sequence[Any]) -> PyTree:
+        return self.structure.unflatten(leaves)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.kept, self.trained, self.rules), (self.structure, self.masters)
+        return (self.kept, self.trained, self.rules), (self.structure, self.masters, self.numbers)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Layout":
-        return cls(static[0], *children, static[1])
+        return cls(static[0], *children, *static[1:])
 
     def keeping(self, kept: Sequence[Any]) -> "Layout":
         """The same layout, around other frozen leaves."""
-        return Layout(self.structure, kept, self.trained, self.rules, self.masters)
+        return Layout(self.structure, kept, self.trained, self.rules, self.masters, self.numbers)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:

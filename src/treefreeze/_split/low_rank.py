@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 import zlib
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ class LowRankRule(Rule):
     def _kind(self) -> str:
         return "low_rank"
 
-    def _resolved(self, selections: tuple[Spec, ...]) -> Self:
+    def _resolved(self, selections: tuple[Spec, ...]) -> Any:
         return dataclasses.replace(self, _specs=selections, optional=True)
 
     def adapts(self, shape: Shape) -> bool:

@@ -21,8 +21,9 @@ from treefreeze._split.low_rank import Factoring, LowRankRule, factoring
 from treefreeze._split.maps import MappedRule, Mapping
 from treefreeze._split.rule import Rule
 from treefreeze._split.ties import Picks, TiedRule, Ties
-from treefreeze._trees.leaves import is_array
+from treefreeze._trees.leaves import is_array, is_number
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.roles import Role, roles
 
 _MAY_OVERLAP = [{TiedRule, BoundedRule}, {TiedRule, MappedRule}, {BoundedRule}]
 
@@ -62,7 +63,10 @@ def _layout(
     whole = {leaf.position for leaf in trained if leaf.pick is True and not leaf.factoring}
     gone = whole | structure.aliases.keys()
     kept = [None if position in gone else leaf for position, leaf in enumerate(outline.leaves)]
-    return Layout(structure, kept, trained, rules, masters)
+    numbers = [position for position, leaf in enumerate(kept) if is_number(leaf)]
+    found = roles(outline) if numbers else []
+    numbers = tuple(position for position in numbers if found[position] is Role.PARAMETER)
+    return Layout(structure, kept, trained, rules, masters, numbers)
 
 
 def _dtype(leaf: Any) -> Any:

@@ -67,8 +67,8 @@ class Rest:
 
     __module__ = "treefreeze"
 
-    def __init__(self, layout: Layout, numbers: Sequence[int] = ()) -> None:
-        self._layout, self._numbers = layout, numbers
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
 
     @property
     def bounds(self) -> tuple[PyTree, PyTree]:
@@ -106,7 +106,7 @@ class Rest:
     @functools.cached_property
     def _flat(self) -> _Flat:
         leaves, treedef = flatten(self._layout)
-        numbers = set(self._numbers)
+        numbers = set(self._layout.numbers)
         kept = [(p, leaf) for p, leaf in enumerate(self._layout.kept) if leaf is not None]
         traced = [i for i, (p, leaf) in enumerate(kept) if is_array(leaf) or p in numbers]
         # Of the indices and the rules, what is still in NumPy is for the compiler to see.
@@ -124,21 +124,13 @@ class Rest:
         return rest
 
     def __reduce__(self) -> Any:
-        leaves, statics = self._flat
-        holders = [np.int32(i) for i in range(len(statics.leaves))]
-        layout = statics.treedef.unflatten(holders)
-        parts = layout.structure, layout.kept, layout.trained, layout.rules, layout.masters
-        return _rebuilt, (parts, statics.leaves, statics.traced, list(leaves))
+        return Rest, (self._layout,)
 
     def __repr__(self) -> str:
         layout = self._layout
         return (
             f"<Rest of a model in which {len(layout.trained)} of {len(layout.names)} leaves train>"
         )
-
-
-def _rebuilt(parts: Any, statics: list[Any], traced: list[int], leaves: list[Any]) -> Rest:
-    return Rest.tree_unflatten(_Statics(flatten(Layout(*parts))[1], statics, traced), leaves)
 
 
 def layout_of(rest: Any) -> Layout:

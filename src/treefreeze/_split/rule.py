@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Rule(abc.ABC):
     def _kind(self) -> str:
         """The name of the function that made this rule."""
 
-    def _resolved(self, selections: tuple[Spec, ...]) -> Self:
+    def _resolved(self, selections: tuple[Spec, ...]) -> Any:
         """The form that a `Rest` keeps: its specs resolved, and its numbers JAX arrays."""
         return dataclasses.replace(self, _specs=selections)
 

@@ -4,15 +4,12 @@ from collections.abc import Sequence
 
 from treefreeze._elements.picks import Pick, take
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._split.layout import Layout
 from treefreeze._split.planning import plan, plan_picks
 from treefreeze._split.rest import Rest
 from treefreeze._split.rule import Via, as_rules
 from treefreeze._split.values import initial_arrays
 from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import is_number
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, roles
 
 
 def split(
@@ -57,14 +54,7 @@ def split(
     """
     outline = Outline(model)
     layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
-    return layout.as_params(initial_arrays(layout, outline.leaves)), rest_of(layout, outline)
-
-
-def rest_of(layout: Layout, outline: Outline) -> Rest:
-    """The `Rest` for a layout of this model, in which frozen Python parameters are leaves."""
-    numbers = [position for position, leaf in enumerate(layout.kept) if is_number(leaf)]
-    found = roles(outline) if numbers else []
-    return Rest(layout, [position for position in numbers if found[position] is Role.PARAMETER])
+    return layout.as_params(initial_arrays(layout, outline.leaves)), Rest(layout)
 
 
 def split_picks(outline: Outline, picks: Sequence[Pick]) -> tuple[PyTree, Rest]:
