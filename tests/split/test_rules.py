@@ -216,7 +216,7 @@ def lora(spec="w", rank=2, **options):
     [
         (
             lambda: tfz.tied("a", "b"),
-            r'"b\[1\]" starts at 5.0, but is tied to "a\[1\]".*same value',
+            r'"b\[1\]" starts at 5.0, but is tied to "a\[1\]"',
         ),
         (lambda: tfz.tied("a", scalar=True), r'"a\[1\]" starts at 2.0, but is tied to "a\[0\]"'),
         (lambda: tfz.tied("a", "w"), r'\(2,\) of "a" against \(4, 3\) of "w"'),
@@ -247,7 +247,7 @@ def lora(spec="w", rank=2, **options):
 def test_a_rule_that_does_not_fit_names_the_leaf_and_the_remedy(via, message):
     model = {"a": jnp.array([1.0, 2]), "b": jnp.array([1.0, 5]), "n": 1, "w": jnp.zeros((4, 3))}
     model["frozen"] = model["w"]
-    with pytest.raises((TypeError, ValueError), match=message.replace(".*same", r".*\n.*same")):
+    with pytest.raises((TypeError, ValueError), match=message):
         tfz.split(model, trainable=["a", "b", "w"], via=via())
 
 

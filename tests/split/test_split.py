@@ -205,4 +205,6 @@ def test_shardings_survive_every_rule(axis_type):
         for combine in (tfz.combine, jax.jit(tfz.combine)):
             again = combine(params, rest)
             assert_close(again, model)
-            assert all(x.sharding.is_equivalent_to(sharding, 2) for x in again.values())
+            assert [
+                k for k, x in again.items() if not x.sharding.is_equivalent_to(sharding, 2)
+            ] == []

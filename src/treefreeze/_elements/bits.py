@@ -47,6 +47,27 @@ def sharded_like(model: Any, array: Any) -> Any:
     return jax.device_put(array, model.sharding)
 
 
+def mesh_sharding(array: Any) -> Any:
+    """How an array is spread over a mesh, as far as is known. `None` if it is not."""
+    if not isinstance(array, jax.Array):
+        return None
+    sharding = jax.typeof(array).sharding
+    if is_traced(array):
+        return sharding if any(sharding.spec) else None
+    return None if sharding.mesh.empty else array.sharding
+
+
+def laid_out(array: Any, sharding: Any) -> Any:
+    """`array`, spread as `mesh_sharding` said."""
+    if sharding is None:
+        return array
+    if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return jax.sharding.reshard(array, sharding)
+    if is_traced(array) and not sharding.mesh.explicit_axes:
+        return lax.with_sharding_constraint(array, sharding)
+    return jax.device_put(array, sharding)
+
+
 def as_vector(array: Any) -> Shaped[Array, " n"]:
     """`jnp.ravel`. On Explicit mesh axes, JAX reshapes and joins only what is not sharded."""
     sharding = jax.typeof(array).sharding

@@ -74,6 +74,7 @@ class Trained(NamedTuple):
         mappings: The changes of variable among the free elements.
         factoring: Its low-rank form, if it has one.
         places: For many scattered elements, the map that spares them a scatter.
+        sharding: Where a leaf that follows a tie belongs, if it is on a mesh.
     """
 
     position: int
@@ -84,6 +85,7 @@ class Trained(NamedTuple):
     mappings: tuple[Mapping, ...] = ()
     factoring: Factoring | None = None
     places: Any = None
+    sharding: Any = None
 
     @property
     def free(self) -> Pick:

@@ -4,10 +4,12 @@ import dataclasses
 import math
 import numbers
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from treefreeze._elements.picks import Pick, fingerprint, packed_shape, take
@@ -60,11 +62,11 @@ class LowRankRule(Rule):
 
 def low_rank(
     spec: SpecLike,
-    rank: int,
+    rank: int | np.integer,
     *,
-    in_axis: int | tuple[int, ...],
-    key: PRNGKeyArray,
-    alpha: float | None = None,
+    in_axis: int | Sequence[int],
+    key: PRNGKeyArray | Any,
+    alpha: int | float | None = None,
     stacked: int = 0,
 ) -> Rule:
     """Train matrices through low-rank factors (LoRA), with the model's code unchanged.

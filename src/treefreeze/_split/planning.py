@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treefreeze._elements.bits import mesh_sharding
 from treefreeze._elements.dense_points import places_of
 from treefreeze._elements.picks import Pick, difference, intersection, union, within
 from treefreeze._elements.region import Points
 from treefreeze._errors import SelectionError, listed, quoted, warn
-from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.exclusions import named_and_excluded
 from treefreeze._specs.resolve import concrete, resolve_trainable
 from treefreeze._specs.selection import selection_of
 from treefreeze._split.bounds import BoundedRule, check_fits
@@ -115,8 +117,10 @@ class _Planner:
     def select(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
         if not any(isinstance(rule, TiedRule) for rule in self.rules):
             return self._resolve(trainable, frozen, allow_empty)
-        offered = self.ties.closure(self._resolve(trainable, False, allow_empty))
-        left = self._resolve(self._as_spec(offered), frozen, allow_empty=True)
+        self._resolve(trainable, False, allow_empty)
+        named, excluded = named_and_excluded(as_spec(trainable))
+        offered = self.ties.closure(self._resolve(named, False, allow_empty=True))
+        left = self._resolve(self._as_spec(offered) - excluded, frozen, allow_empty=True)
         trained = _without(offered, self.ties.closure(_without(offered, left)))
         if not trained and not allow_empty:
             raise SelectionError(
@@ -167,8 +171,9 @@ class _Planner:
             mappings = []
             for index, own in governed[position]:
                 rule = self.resolved[index]
-                if isinstance(rule, BoundedRule):
-                    check_fits(rule, self.outline.names[position], self._shape(position), dtype)
+                if isinstance(rule, BoundedRule) and position in self.members[index][0]:
+                    name, shape = self.outline.names[position], self._shape(position)
+                    check_fits(self.rules[index], name, shape, dtype)
                 elif isinstance(rule, MappedRule) and (own := intersection(own, free)) is not False:
                     mappings.append(Mapping(index, within(free, own)))
             for source in sources.positions if sources else ():
@@ -177,7 +182,8 @@ class _Planner:
             with jax.ensure_compile_time_eval():
                 places = None if places is None else jnp.asarray(places)
             picks = _as_argument(pick), _as_argument(untied)
-            how = sources, tuple(mappings), factorings.get(position), places
+            sharding = mesh_sharding(self.outline.leaves[position]) if sources else None
+            how = sources, tuple(mappings), factorings.get(position), places, sharding
             result.append(Trained(position, dtype, *picks, *how))
         return result
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from treefreeze._elements.bits import as_vector, sharded_like
+from treefreeze._elements.bits import as_vector, laid_out, mesh_sharding, sharded_like
 from treefreeze._elements.picks import flat_indices, take
 from treefreeze._errors import quoted
 from treefreeze._specs.coerce import SpecLike
@@ -66,7 +66,7 @@ class Unravel:
         ):
             values, dtype = vector[slice(*span)], layout.dtype_in_params(parameter.leaf)
             values = values if jnp.issubdtype(dtype, jnp.complexfloating) else values.real
-            arrays.append(_laid_out(values.astype(dtype).reshape(parameter.shape), sharding))
+            arrays.append(laid_out(values.astype(dtype).reshape(parameter.shape), sharding))
         return layout.unflatten(dense_leaves(model_leaves(layout, arrays)))
 
     @functools.cached_property
@@ -139,7 +139,7 @@ def ravel(
     params, rest = split(tree, trainable=trainable, frozen=frozen, via=via, masters=False)
     arrays = flatten(params)[0]
     parameters = (p for p, role in enumerate(roles(Outline(tree))) if role is Role.PARAMETER)
-    unravel = Unravel(rest, tuple(map(_mesh_sharding, arrays)), tuple(parameters))
+    unravel = Unravel(rest, tuple(map(mesh_sharding, arrays)), tuple(parameters))
     return _joined(arrays, [array.dtype for array in arrays]), unravel
 
 
@@ -169,18 +169,3 @@ def _filled(kept: list[Any], parameters: set[int], fill: Any) -> list[Any]:
         return sharded_like(leaf, jnp.full(leaf.shape, fill, jnp.result_type(leaf)))
 
     return [filled(x) if p in parameters and x is not None else x for p, x in enumerate(kept)]
-
-
-def _mesh_sharding(array: Any) -> Any:
-    sharding = jax.typeof(array).sharding
-    if leaves.is_traced(array):
-        return sharding if any(sharding.spec) else None
-    return None if sharding.mesh.empty else array.sharding
-
-
-def _laid_out(values: Any, sharding: Any) -> Any:
-    if sharding is None:
-        return values
-    if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
-        return jax.sharding.reshard(values, sharding)
-    return jax.device_put(values, sharding)

@@ -36,7 +36,8 @@ class Rule(abc.ABC):
         return f"{self._kind()}({', '.join(map(repr, self._specs))})"
 
 
-Via: TypeAlias = Rule | Sequence[Rule]
+# `Any` leaves the refusal of other things to `as_rules`, whose message is better.
+Via: TypeAlias = Rule | Sequence[Rule] | Any
 
 
 def as_rules(via: Any) -> tuple[Rule, ...]:

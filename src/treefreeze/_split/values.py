@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from treefreeze._elements.bits import laid_out
 from treefreeze._elements.composite import Adapted, Patched
 from treefreeze._elements.dense_points import put_by_gather
 from treefreeze._elements.picks import Pick, packed_shape, take
@@ -164,7 +165,7 @@ def _whole(leaf: Trained, base: Any, values: Any) -> Any:
         down, up = values
         return Adapted(base, down, up * (factoring.alpha / factoring.rank), factoring.in_axes, pick)
     if pick is True:
-        return values
+        return laid_out(values, leaf.sharding)
     if isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick)):
         return Patched(base, pick, values)
     if isinstance(pick, Points) and leaf.places is not None and not is_too_wide(base):
