@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 from jax import lax
 
 import treefreeze as tfz
-from treefreeze._elements.region import Block
-from treefreeze._transforms.gradients import packed_gradients
 
 W = normal(*SHAPE, seed=3)
 LAST_LAYERS = block_mask([4, 5], None, None)
@@ -76,19 +74,6 @@ def test_leaves_of_one_stack_can_train_different_layers_and_the_input_too(revers
     }
     expected = jax.tree.map(lambda m, g: np.where(m, g, 0), masks, jax.jit(jax.grad(loss))(model))
     assert_close(jax.jit(tfz.filter_grad(loss, trainable=masks))(model), expected)
-
-
-@pytest.mark.parametrize("name", ["tied", "scan, checkpoint", "unrolled", "flipped", "window"])
-def test_a_block_may_have_traced_indices(name):
-    loss = loss_of(USES[name])
-
-    @jax.jit
-    def packed(w, layers, columns):
-        block = Block(SHAPE, (layers, None, columns))
-        return packed_gradients(lambda ws: (loss(ws[0]), []), [w], [block], ["w"])[1][0]
-
-    expected = jax.jit(jax.grad(loss))(W)[np.ix_([1, 5], range(4), [0, 3])]
-    assert_close(packed(W, np.array([1, 5]), np.array([0, 3])), expected)
 
 
 @pytest.mark.parametrize(

@@ -54,12 +54,13 @@ def evaluate(
     return [read(env, atom) for atom in jaxpr.outvars]
 
 
-def trace(thunk: Callable[[], list[Any]]) -> tuple[ClosedJaxpr, list[Any]]:
-    """The program of a function of no arguments, and its inputs: the arrays that it closes over."""
-    closed = jax.make_jaxpr(thunk)()
+def trace(fun: Callable[..., list[Any]], *avals: Any) -> tuple[ClosedJaxpr, list[Any]]:
+    """A function's program, and the arrays that it closes over, which are its first inputs."""
+    closed = jax.make_jaxpr(fun)(*avals)
     jaxpr = closed.jaxpr
     debug_info = jaxpr.debug_info.with_unknown_names()
-    lifted = Jaxpr([], jaxpr.constvars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    invars = [*jaxpr.constvars, *jaxpr.invars]
+    lifted = Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
     return close(lifted), list(closed.consts)
 
 

@@ -2,23 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from treefreeze._elements.picks import TracedPick, put, take
+from treefreeze._elements.picks import TracedPick
 from treefreeze._elements.region import Region
 from treefreeze._specs.coerce import as_spec
 from treefreeze._specs.resolve import resolve_trainable
 from treefreeze._specs.spec import Spec
+from treefreeze._split.rest import layout_of
+from treefreeze._split.split import split_picks
 from treefreeze._transforms.arguments import first_by_position
-from treefreeze._transforms.gradients import full_gradients, zero_outside
+from treefreeze._transforms.combined import call_combined, log_fallbacks, unsuitable
+from treefreeze._transforms.gradients import unpacked, zero_outside
 from treefreeze._transforms.mutation import watch
+from treefreeze._transforms.tracing import ShortTraceback, value_and_aux
 from treefreeze._transforms.wrapper import Wrapper
 from treefreeze._trees.flatten import PyTree, extract, replaced
-from treefreeze._trees.leaves import describe
+from treefreeze._trees.leaves import describe, is_staging, is_traced
 from treefreeze._trees.outline import Outline
 
 
@@ -29,104 +32,109 @@ class _Options(NamedTuple):
     holomorphic: bool
 
 
-class _Problem:
-    """One call of a function, as a function of its model's trainable leaves alone."""
+class _Call:
+    """One call of a function, with its model split.
 
-    def __init__(self, fun: Any, options: _Options, args: Any, kwargs: Any) -> None:
-        args, self._kwargs = first_by_position(fun, (args, kwargs))
+    Attributes:
+        arrays: The leaves of `params`.
+    """
+
+    def __init__(self, fun: Any, options: _Options, call: Any, is_gradient: bool) -> None:
+        args, self._kwargs = first_by_position(fun, call)
         if not args:
             raise TypeError("A derivative is taken with respect to the first argument: pass one.")
         model, *self._args = args
-        self._fun, self._options, self._outline = fun, options, Outline(model)
-        picks = resolve_trainable(self._outline, options.trainable, options.frozen)
-        self._positions = [position for position, pick in enumerate(picks) if pick is not False]
-        self.picks = [picks[position] for position in self._positions]
-        self.names = [self._outline.names[position] for position in self._positions]
-        self.arrays = [self._outline.leaves[position] for position in self._positions]
+        self._fun, self._options, self._is_gradient = fun, options, is_gradient
+        self._outline = outline = Outline(model)
+        picks = resolve_trainable(outline, options.trainable, options.frozen)
+        self._picks = {position: pick for position, pick in enumerate(picks) if pick is not False}
+        self._packed = {p for p, pick in self._picks.items() if self._is_worth_packing(pick)}
+        if is_staging():
+            masked = (p for p in self._picks if p not in self._packed)
+            log_fallbacks({outline.names[p]: unsuitable(picks[p]) for p in masked})
+        params, self._rest = split_picks(
+            outline,
+            [pick if p in self._packed else pick is not False for p, pick in enumerate(picks)],
+        )
+        self.arrays = jax.tree.leaves(params)
+
+    def _is_worth_packing(self, pick: TracedPick) -> bool:
+        """If not, the whole leaf is differentiated, and the derivative is masked."""
+        if isinstance(pick, bool) or is_traced(pick):
+            return False
+        # A Jacobian takes a pass for each element. A gradient saves only what `combined` does.
+        return not self._is_gradient or (is_staging() and not unsuitable(pick))
 
     def __call__(self, arrays: list[Any]) -> tuple[Any, list[Any]]:
         """The function's value, and the traced leaves of its auxiliary result."""
-        leaves = replaced(self._outline.leaves, self._positions, arrays)
-        model = self._outline.treedef.unflatten(leaves)
-        check_mutation = watch(model, "a derivative")
-        result = self._fun(model, *self._args, **self._kwargs)
-        value, aux = value_and_aux(result) if self._options.has_aux else (result, None)
-        check_mutation(result)
+        params = layout_of(self._rest).as_params(arrays)
+        call = (self._fun, *self._args), self._kwargs
+        (value, aux), _ = call_combined(self._checked, params, self._rest, *call)
         traced, self._rebuild_aux = extract(aux)
         return value, traced
 
-    def loss(self, arrays: list[Any]) -> tuple[Any, list[Any]]:
-        """The same, for a function that must return one scalar."""
-        value, traced = self(arrays)
-        if isinstance(value, tuple | list) and not self._options.has_aux:
+    def _checked(self, model: PyTree, fun: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        check_mutation = watch(model, "a derivative")
+        result = fun(model, *args, **kwargs)
+        value, aux = value_and_aux(result) if self._options.has_aux else (result, None)
+        check_mutation(result)
+        if self._is_gradient and isinstance(value, tuple | list) and not self._options.has_aux:
             raise TypeError(
                 f"The function returned a {describe(value)}, not a scalar. If it returns "
                 "(value, aux), pass has_aux=True."
             )
-        return value, traced
-
-    def as_model(self, arrays: Sequence[Any]) -> PyTree:
-        """The model's structure, with `arrays` at the trainable leaves and `None` elsewhere."""
-        holes = [None] * len(self._outline.leaves)
-        return self._outline.treedef.unflatten(replaced(holes, self._positions, arrays))
+        return value, aux
 
     def with_aux(self, result: Any, traced: list[Any]) -> Any:
         return (result, self._rebuild_aux(traced)) if self._options.has_aux else result
+
+    def gradient(self) -> tuple[Any, list[Any], PyTree]:
+        differentiate = jax.value_and_grad(
+            self, has_aux=True, holomorphic=self._options.holomorphic
+        )
+        (value, aux), gradients = differentiate(self.arrays)
+        return value, aux, self._full_shapes(self._as_model(gradients))
 
     def jacobian(self, mode: Callable[..., Any], fun: Callable[..., Any]) -> Callable[..., Any]:
         """The Jacobian of `fun`, which takes and returns what this object does."""
 
         def jacobian(arrays: list[Any]) -> tuple[PyTree, list[Any]]:
-            # Forward mode makes one pass for each input, so it gets only the trainable elements.
-            def of_packed(selected: PyTree) -> Any:
-                return fun(list(map(put, self.picks, arrays, jax.tree.leaves(selected))))
-
-            packed = self.as_model(list(map(take, self.picks, arrays)))
             options = {"has_aux": True, "holomorphic": self._options.holomorphic}
-            blocks, aux = mode(of_packed, **options)(packed)
-            # Each leaf of the output has a copy of the model under it.
-            leaves, treedef = jax.tree.flatten(blocks)
-            return treedef.unflatten(map(_unpacked, leaves, itertools.cycle(self.picks))), aux
+            blocks, aux = mode(lambda tree: fun(jax.tree.leaves(tree)), **options)(
+                self._as_model(arrays)
+            )
+            return self._full_shapes(blocks), aux
 
         return jacobian
 
+    def _as_model(self, arrays: list[Any]) -> PyTree:
+        """The model's structure, with `arrays` at the trainable leaves and `None` elsewhere."""
+        holes = [None] * len(self._outline.leaves)
+        return self._outline.treedef.unflatten(replaced(holes, list(self._picks), arrays))
 
-def _unpacked(block: Any, pick: TracedPick) -> Any:
-    """A derivative whose last axes are packed, with the leaf's full shape in their place."""
-    if not isinstance(pick, Region):
-        return zero_outside(block, pick)
-    spread = functools.partial(pick.put, jnp.zeros(pick.shape, block.dtype))
-    for _ in range(block.ndim - len(pick.packed_shape)):
-        spread = jax.vmap(spread)
-    return spread(block)
+    def _full_shapes(self, derivatives: PyTree) -> PyTree:
+        """For a tree in which each leaf of the output has a copy of the model under it."""
 
+        def full(derivative: Any, position: int) -> Any:
+            pick = self._picks[position]
+            if position in self._packed and isinstance(pick, Region):
+                return unpacked(derivative, pick, self._outline.leaves[position])
+            return zero_outside(derivative, pick)
 
-def value_and_aux(
-    result: Any, expected: str = "with has_aux=True, (value, aux)"
-) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"The function returned {describe(result)}, not a pair: {expected}.")
-    return result[0], result[1]
+        leaves, treedef = jax.tree.flatten(derivatives)
+        return treedef.unflatten(map(full, leaves, itertools.cycle(self._picks)))
 
 
 class _Derivative(Wrapper):
     keeps_return_type = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._solve(_Problem(self.__wrapped__, self._options, args, kwargs))
+        is_gradient = isinstance(self, Grad | ValueAndGrad)
+        with ShortTraceback():
+            return self._solve(_Call(self.__wrapped__, self._options, (args, kwargs), is_gradient))
 
-    def _solve(self, problem: _Problem) -> Any:
+    def _solve(self, call: _Call) -> Any:
         raise NotImplementedError
-
-    def _gradient(self, problem: _Problem) -> tuple[Any, list[Any], PyTree]:
-        (value, aux), gradients = full_gradients(
-            problem.loss,
-            problem.arrays,
-            problem.picks,
-            problem.names,
-            holomorphic=self._options.holomorphic,
-        )
-        return value, aux, problem.as_model(gradients)
 
     @classmethod
     def wrap(cls, fun: Any, has_aux: bool, trainable: Any, frozen: Any, holomorphic: bool) -> Any:
@@ -135,28 +143,28 @@ class _Derivative(Wrapper):
 
 
 class Grad(_Derivative):
-    def _solve(self, problem: _Problem) -> Any:
-        _, aux, gradient = self._gradient(problem)
-        return problem.with_aux(gradient, aux)
+    def _solve(self, call: _Call) -> Any:
+        _, aux, gradient = call.gradient()
+        return call.with_aux(gradient, aux)
 
 
 class ValueAndGrad(_Derivative):
-    def _solve(self, problem: _Problem) -> Any:
-        value, aux, gradient = self._gradient(problem)
-        return problem.with_aux(value, aux), gradient
+    def _solve(self, call: _Call) -> Any:
+        value, aux, gradient = call.gradient()
+        return call.with_aux(value, aux), gradient
 
 
 class Jacfwd(_Derivative):
-    def _solve(self, problem: _Problem) -> Any:
-        return problem.with_aux(*problem.jacobian(jax.jacfwd, problem)(problem.arrays))
+    def _solve(self, call: _Call) -> Any:
+        return call.with_aux(*call.jacobian(jax.jacfwd, call)(call.arrays))
 
 
 class Jacrev(_Derivative):
-    def _solve(self, problem: _Problem) -> Any:
-        return problem.with_aux(*problem.jacobian(jax.jacrev, problem)(problem.arrays))
+    def _solve(self, call: _Call) -> Any:
+        return call.with_aux(*call.jacobian(jax.jacrev, call)(call.arrays))
 
 
 class Hessian(_Derivative):
-    def _solve(self, problem: _Problem) -> Any:
-        gradient = problem.jacobian(jax.jacrev, problem)
-        return problem.with_aux(*problem.jacobian(jax.jacfwd, gradient)(problem.arrays))
+    def _solve(self, call: _Call) -> Any:
+        gradient = call.jacobian(jax.jacrev, call)
+        return call.with_aux(*call.jacobian(jax.jacfwd, gradient)(call.arrays))

@@ -1,16 +1,19 @@
 """Turning one call of a function into a program, whatever its arguments and results hold."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import jax
 
 from treefreeze._jaxprs.walk import trace
-from treefreeze._transforms.differentiate import value_and_aux
 from treefreeze._transforms.mutation import watch
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import extract, flatten
+from treefreeze._trees.leaves import describe
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -19,6 +22,8 @@ _NEEDS_A_VALUE = (
     jax.errors.TracerIntegerConversionError,
 )
 
+_OURS, _JAX = Path(__file__).parents[1], Path(jax.__file__).parent
+
 
 @dataclasses.dataclass(frozen=True)
 class TracedCall:
@@ -26,7 +31,7 @@ class TracedCall:
 
     Attributes:
         program: Returns the result's traced leaves, then the new values of NNX variables.
-        inputs: What the program takes.
+        inputs: The arrays that the call closed over, which the program takes first.
         main: How many of the program's outputs are not auxiliary. They come first.
         finish: From the program's outputs to the call's result. It also updates the variables.
     """
@@ -37,15 +42,20 @@ class TracedCall:
     finish: Callable[[list[Any]], Any]
 
 
-def trace_call(transform: str, fun: Any, args: Any, kwargs: Any, has_aux: bool) -> TracedCall:
-    """Trace `fun(*args, **kwargs)`. The arguments are closed over, so they arrive as they are."""
+def trace_call(
+    transform: str, fun: Any, args: Any, kwargs: Any, has_aux: bool, avals: Sequence[Any] = ()
+) -> TracedCall:
+    """Trace `fun(*args, **kwargs)`. The arguments are closed over, so they arrive as they are.
+
+    Arrays of the types `avals` come before them, and are the program's last inputs.
+    """
     call, noted = (fun, args, kwargs), []
 
-    def run() -> list[Any]:
+    def run(*abstract: Any) -> list[Any]:
         own = own_nnx_objects(call)
         variables, check_mutation = containers.nnx_variables(own), watch(own, transform)
         before = list(map(containers.read_variable, variables))
-        result = own[0](*own[1], **own[2])
+        result = own[0](*abstract, *own[1], **own[2])
         after = map(containers.read_variable, variables)
         changes = {i: value for i, value in enumerate(after) if value is not before[i]}
         arrays, rebuild = extract((result, changes))
@@ -63,7 +73,7 @@ def trace_call(transform: str, fun: Any, args: Any, kwargs: Any, has_aux: bool) 
             containers.write_variable(variables[i], value)
         return result
 
-    program, inputs = explain_concretization(transform, lambda: trace(run))
+    program, inputs = explain_concretization(transform, lambda: trace(run, *avals))
     return TracedCall(program, inputs, noted[0], finish)
 
 
@@ -83,3 +93,40 @@ def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
             "value in it. Choose with jnp.where or jax.lax.cond instead."
         )
         raise
+
+
+def value_and_aux(
+    result: Any, expected: str = "with has_aux=True, (value, aux)"
+) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"The function returned {describe(result)}, not a pair: {expected}.")
+    return result[0], result[1]
+
+
+class ShortTraceback:
+    """A context that drops this library's frames, between itself and the user's, from an error.
+
+    Like JAX's own frames, they are kept under `JAX_TRACEBACK_FILTERING=off`.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, first: TracebackType | None) -> None:
+        if first is None or jax.config.jax_traceback_filtering == "off":  # pyright: ignore[reportAttributeAccessIssue]
+            return
+        entries = [first]
+        while entries[-1].tb_next:
+            entries.append(entries[-1].tb_next)
+        users = [i for i, entry in enumerate(entries) if not _is_in(entry, _OURS, _JAX)]
+        kept = [
+            entry
+            for i, entry in enumerate(entries)
+            if not (0 < i < max(users, default=0) and _is_in(entry, _OURS))
+        ]
+        for entry, following in itertools.pairwise(kept):
+            entry.tb_next = following
+
+
+def _is_in(entry: TracebackType, *packages: Path) -> bool:
+    return any(map(Path(entry.tb_frame.f_code.co_filename).is_relative_to, packages))

@@ -1,0 +1,172 @@
+"""Products in which each axis has a label, and a product that skips a block of one operand."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from treefreeze._jaxprs.rewrite.part import Part
+
+# To blank a block copies the operand. Up to this many elements that costs less than avoiding it.
+_CHEAP_TO_COPY = 4096
+_CHUNKS = 64
+
+
+class Labelled(NamedTuple):
+    array: Any
+    labels: Sequence[Hashable]
+
+
+def labels_of(numbers: Any, left: int, right: int) -> tuple[list[Any], list[Any], list[Any]]:
+    """Labels for the axes of a `dot_general`'s operands, which have these ranks, and its result."""
+    (summed, batches), lhs = numbers, list(range(left))
+    paired = dict(zip((*summed[1], *batches[1]), (*summed[0], *batches[0]), strict=True))
+    rhs = [int(paired.get(axis, left + axis)) for axis in range(right)]
+    free = [label for label in (*lhs, *rhs) if (label in lhs) != (label in rhs)]
+    return lhs, rhs, [*map(int, batches[0]), *free]
+
+
+def contract(
+    left: Labelled, right: Labelled, result: Sequence[Hashable], dot: Callable[..., Any]
+) -> Any:
+    """The product whose axes have the labels `result`, by `dot(left, right, dimension_numbers)`."""
+    shared = [label for label in left.labels if label in right.labels]
+    batch = [label for label in result if label in shared]
+    summed = [label for label in shared if label not in batch]
+    numbers = tuple(
+        tuple(tuple(map(list(x.labels).index, labels)) for x in (left, right))
+        for labels in (summed, batch)
+    )
+    found = [*batch, *(label for label in (*left.labels, *right.labels) if label not in shared)]
+    return lax.transpose(dot(left.array, right.array, numbers), list(map(found.index, result)))
+
+
+def skipping_dot(lhs: Any, rhs: Any, numbers: Any, *, side: int, part: Part, **params: Any) -> Any:
+    """`dot_general`, unaffected even by a NaN in `part` of the operand at `side`.
+
+    If the part is cut along an axis that is summed, the other operand must be zero there. If not,
+    the caller must discard the results that it reaches. Either way it is the plain product while
+    the part is finite, and so is its derivative, but `0 * nan` would spoil one of the two.
+    """
+    operands = [lhs, rhs]
+    meshes = [jax.typeof(x).sharding.mesh for x in operands]
+    is_typed = any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
+    if is_typed or math.prod(part.shape) <= _CHEAP_TO_COPY:
+        operands[side] = part.filled(operands[side])
+        return lax.dot_general(*operands, numbers, **params)
+    return _PRIMITIVE.bind(*operands, dimension_numbers=numbers, side=side, part=part, **params)
+
+
+# Composed of `cond`, this would keep a copy of the frozen operand for the backward pass.
+_PRIMITIVE = Primitive("skipping_dot_general")
+
+
+@_PRIMITIVE.def_abstract_eval
+def _result_type(*avals: Any, side: int, part: Part, **params: Any) -> Any:
+    return lax.dot_general_p.abstract_eval(*avals, **params)[0]
+
+
+@_PRIMITIVE.def_impl
+def _product(*operands: Any, side: int, part: Part, on_mesh: bool = False, **params: Any) -> Any:
+    dot = functools.partial(lax.dot_general_p.bind, **params)
+    summed = params["dimension_numbers"][0]
+    if not set(summed[side]) & set(part.cut_axes):
+        return dot(*operands)
+    return lax.cond(
+        jnp.isfinite(part.take(operands[side])).all(),
+        dot,
+        functools.partial(_in_chunks, dot, summed, side, part, 1 if on_mesh else _CHUNKS),
+        *operands,
+    )
+
+
+def _in_chunks(dot: Any, summed: Any, side: int, part: Part, chunks: int, *operands: Any) -> Any:
+    """The product with the part blanked, in a small fraction of the operand's memory."""
+    axes = max(zip(*summed, strict=True), key=lambda axes: part.shape[axes[side]])
+    length = part.shape[axes[side]]
+    width = -(-length // chunks)
+    result = jax.eval_shape(dot, *operands)
+    wide = jnp.promote_types(result.dtype, jnp.float32)
+
+    def add_chunk(index: Any, total: Any) -> Any:
+        start = jnp.minimum(index * width, length - width)  # the last one overlaps
+        is_new = start + lax.iota(start.dtype, width) >= index * width
+
+        def chunk(array: Any, axis: Any) -> Any:
+            array = lax.dynamic_slice_in_dim(array, start, width, axis)
+            return jnp.where(lax.broadcast_in_dim(is_new, array.shape, [axis]), array, 0)
+
+        pieces, mask = list(map(chunk, operands, axes)), part.mask()
+        if mask.shape[axes[side]] > 1:
+            mask = lax.dynamic_slice_in_dim(mask, start, width, axes[side])
+        pieces[side] = jnp.where(mask, 0, pieces[side])
+        return total + dot(*pieces).astype(wide)
+
+    total = lax.fori_loop(0, -(-length // width), add_chunk, jnp.zeros(result.shape, wide))
+    return total.astype(result.dtype)
+
+
+def _lowering(context: Any, *operands: Any, **params: Any) -> Any:
+    # To slice along a sharded axis, XLA would send every device the whole operand.
+    on_mesh = not context.avals_in[params["side"]].sharding.mesh.empty
+    lower = mlir.lower_fun(functools.partial(_product, on_mesh=on_mesh), multiple_results=False)
+    return lower(context, *operands, **params)
+
+
+def _transpose(
+    cotangent: Any, *operands: Any, side: int, part: Part, dimension_numbers: Any, **params: Any
+) -> list[Any]:
+    linear = 0 if ad.is_undefined_primal(operands[0]) else 1
+    aval, other = operands[linear].aval, operands[1 - linear]
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    ranks = [aval.ndim, other.ndim] if linear == 0 else [other.ndim, aval.ndim]
+    *labels, result = labels_of(dimension_numbers, *ranks)
+    dot = lax.dot_general if linear == side else functools.partial(skipping_dot, side=1, part=part)
+    pair = Labelled(cotangent, result), Labelled(other, labels[1 - linear])
+    found = contract(*pair, labels[linear], functools.partial(dot, **params))
+    found = lax.convert_element_type(found, aval.dtype)
+    return [found, None] if linear == 0 else [None, found]
+
+
+def _batch(
+    operands: Any, axes: Any, *, side: int, part: Part, dimension_numbers: Any, **params: Any
+) -> tuple[Any, int]:
+    ranks = [x.ndim if axis is None else x.ndim - 1 for x, axis in zip(operands, axes, strict=True)]
+    *labels, result = labels_of(dimension_numbers, *ranks)
+    for own, axis in zip(labels, axes, strict=True):
+        if axis is not None:
+            own.insert(axis, "mapped")
+    if (axis := axes[side]) is not None:
+        part = Part(operands[side].shape, [*part.lines[:axis], None, *part.lines[axis:]])
+    dot = functools.partial(skipping_dot, side=side, part=part, **params)
+    left, right = map(Labelled, operands, labels)
+    return contract(left, right, ["mapped", *result], dot), 0
+
+
+mlir.register_lowering(_PRIMITIVE, _lowering)
+ad.defjvp(
+    _PRIMITIVE,
+    lambda tangent, _, rhs, **params: _PRIMITIVE.bind(tangent, rhs, **params),
+    lambda tangent, lhs, _, **params: _PRIMITIVE.bind(lhs, tangent, **params),
+)
+ad.primitive_transposes[_PRIMITIVE] = _transpose
+batching.primitive_batchers[_PRIMITIVE] = _batch
+
+
+def as_dot_general(policy: Any) -> Any:
+    """A `checkpoint` policy that treats the skipping product as the one that it stands for."""
+
+    def decide(primitive: Any, *args: Any, **params: Any) -> Any:
+        if primitive is _PRIMITIVE:
+            primitive = lax.dot_general_p
+            params = {name: value for name, value in params.items() if name not in ("side", "part")}
+        return policy(primitive, *args, **params)
+
+    return policy and decide

@@ -1,0 +1,189 @@
+"""The rule for `scan`: one loop for each stretch of steps in which the same leaves train.
+
+A loop over frozen layers has no tangent unless its carry has one, so the backward pass stops by
+itself at the first layer that trains.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from treefreeze._jaxprs.derivatives import chosen, substituted
+from treefreeze._jaxprs.effects import has_side_effects
+from treefreeze._jaxprs.rewrite.control import CARRIED, passed_on
+from treefreeze._jaxprs.rewrite.part import Part
+from treefreeze._jaxprs.rewrite.pieces import picked
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, rule
+from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue
+from treefreeze._jaxprs.walk import (
+    ClosedJaxpr,
+    evaluate,
+    is_inexact,
+    scan_layout,
+    split,
+    sub_jaxprs,
+)
+from treefreeze._trees.flatten import replaced
+
+# Each loop is compiled on its own, so beyond this many, the gaps between layers train too.
+_MOST_LOOPS = 12
+
+# What to scan over, and a function from a step's index and its rows of that to the sequence's row.
+Reader = tuple[Any, Callable[[Any, Any], Any]]
+
+
+@rule((PatchedValue, AdaptedValue), "scan")
+def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+    body, length, reverse = sub_jaxprs(eqn)[0], eqn.params["length"], eqn.params["reverse"]
+    if not length:
+        return None
+    consts, start, sequences = split(operands, *scan_layout(eqn))
+    unchanged = passed_on(eqn)
+    made = [i for i in range(len(eqn.outvars)) if i not in unchanged]
+    carried, stacked = [i for i in made if i < len(start)], [i for i in made if i >= len(start)]
+    sequences = _scheduled(rewriter, eqn, sequences)
+    carry_types = [body.in_avals[len(consts) + i] for i in carried]
+
+    def run(steps: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
+        readers = [_reader(rewriter, x, steps, length) for x in sequences]
+        builders: list[Callable[[Any], Any]] = []
+
+        def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+            inner, (index, scanned) = rewriter.inside(eqn), inputs
+            # A carry that starts as a constant may leave the body sharded, but not enter it so.
+            carry = [Part(t.shape).laid_out(x, t) for x, t in zip(carry, carry_types, strict=True)]
+            rows = [read(index, own) for (_, read), own in zip(readers, scanned, strict=True)]
+            inner.note_moving([*carry, *chosen(rows, list(map(rewriter.moves, sequences)))])
+            results = inner.run(body, [*consts, *replaced(start, carried, carry), *rows])
+            writers = [_writer(inner, eqn, results[i]) for i in stacked]
+            builders[:] = [build for _, build in writers]
+            return [inner.whole(eqn, results[i], CARRIED) for i in carried], [x for x, _ in writers]
+
+        inputs = jnp.arange(steps.start, steps.stop), [scanned for scanned, _ in readers]
+        carry, stacks = lax.scan(step, carry, inputs, reverse=reverse, unroll=eqn.params["unroll"])
+        return carry, [build(arrays) for build, arrays in zip(builders, stacks, strict=True)]
+
+    carry, pieces = [rewriter.whole(eqn, start[i], CARRIED) for i in carried], {}
+    stretches = list(itertools.starmap(range, itertools.pairwise(_edges(sequences, length))))
+    for steps in reversed(stretches) if reverse else stretches:
+        carry, pieces[steps] = run(steps, carry)
+        rewriter.note_moving(pieces[steps])
+    stacks = [
+        rewriter.call(eqn, lambda *arrays: lax.concatenate(arrays, 0), *own)
+        for own in zip(*map(pieces.get, stretches), strict=True)
+    ]
+    results = [operands[unchanged[i]] if i in unchanged else None for i in range(len(eqn.outvars))]
+    return replaced(results, made, [*carry, *stacks])
+
+
+def _layers(sequences: Sequence[Any]) -> list[Any]:
+    """The steps that train, for each sequence of which only some do."""
+    return [x.part.lines[0] for x in sequences if isinstance(x, Composite) and 0 in x.part.cut_axes]
+
+
+def _edges(sequences: Sequence[Any], length: int) -> list[int]:
+    """The steps at which a sequence starts or stops training, and both ends."""
+    changes = (np.setxor1d(line, line + 1).tolist() for line in _layers(sequences))
+    return sorted({0, length}.union(*changes))
+
+
+def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> list[Any]:
+    """The sequences, with more of their steps training where a loop for each will not do."""
+    layers, length = _layers(sequences), eqn.params["length"]
+    if layers and _calls_back_in_reverse(sub_jaxprs(eqn)[0]):
+        span, why = np.arange(length), "has a callback in its backward pass, which sees every step"
+    elif len(_edges(sequences, length)) - 1 > _MOST_LOOPS:
+        span = np.arange(min(line[0] for line in layers), max(line[-1] for line in layers) + 1)
+        why = f"would have to be split into more than {_MOST_LOOPS} loops"
+    else:
+        return sequences
+
+    def widened(x: Composite) -> Any:
+        part = x.part.with_line(0, span)
+        if isinstance(x, AdaptedValue):
+            return x.changed(x.base, part, *x.arrays)
+        return rewriter.whole(eqn, x, why) if part.is_whole else x.widened(part)  # pyright: ignore
+
+    return [widened(x) if _layers([x]) else x for x in sequences]
+
+
+def _reader(rewriter: Rewriter, x: Any, steps: range, length: int) -> Reader:
+    if not isinstance(x, Composite):
+        array = rewriter.array(x)
+        if len(steps) < length and not rewriter.moves(x):
+            return None, lambda index, _: _row(array, index)
+        return lax.slice_in_dim(array, steps.start, steps.stop), lambda _, row: row
+
+    stack = x.base.read()
+    if steps.start not in x.part.indices(0):
+        return None, lambda index, _: _row(stack, index)
+    piece = picked(x, x.base, {0: np.asarray(steps)})
+    if not isinstance(piece, Composite):
+        return piece, lambda _, row: row
+    arrays = piece.arrays
+    if isinstance(x, AdaptedValue):
+        arrays = [jnp.moveaxis(factor, 1, 0) for factor in arrays]
+        arrays = [jnp.broadcast_to(factor, (len(steps), *factor.shape[1:])) for factor in arrays]
+    part = Part(x.shape[1:], x.part.lines[1:])
+
+    def read(index: Any, rows: Any) -> Any:
+        base = _row(stack, index) if rows[0] is None else Frozen.of(rows[0])
+        return x.changed(base, part, *rows[1])
+
+    return (stack if len(steps) == length else None, arrays), read
+
+
+def _writer(rewriter: Rewriter, eqn: JaxprEqn, x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """What to stack for one result of a step, and a function from the stacks to their value."""
+    if not isinstance(x, PatchedValue):
+        is_plain = rewriter.moves(x) or isinstance(x, AdaptedValue)
+        return rewriter.whole(eqn, x, "stacks it"), (lambda stack: stack) if is_plain else Frozen.of
+    lines, leaves = (None, *x.part.lines), x.leaves
+
+    def build(stacks: Any) -> PatchedValue:
+        return PatchedValue(Frozen.of(stacks[0]), Part(stacks[0].shape, lines), stacks[1:], leaves)
+
+    return (x.base.read(), x.values), build
+
+
+def _row(stack: Any, index: Any) -> Frozen:
+    """A row, read in place. To scan over a slice of the stack would copy it."""
+
+    def read() -> Any:
+        return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+    return Frozen(read, in_loop=True)
+
+
+def _calls_back_in_reverse(body: ClosedJaxpr) -> bool:
+    if not _holds(body, lambda eqn: eqn.primitive.name in ("custom_vjp_call", "remat2")):
+        return False
+    inputs, outputs = (list(map(is_inexact, v)) for v in (body.jaxpr.invars, body.jaxpr.outvars))
+    found: list[ClosedJaxpr] = []
+
+    def differentiate(args: list[Any]) -> None:
+        def run(values: list[Any]) -> list[Any]:
+            return chosen(evaluate(body, substituted(args, inputs, values)), outputs)
+
+        results, pullback = jax.vjp(run, chosen(args, inputs))
+        found.append(jax.make_jaxpr(pullback)(results))
+
+    try:
+        jax.make_jaxpr(differentiate)(body.in_avals)
+    except Exception:  # The body has no backward pass, or none for an input that does not train.
+        return False
+    # `equinox.error_if` is a callback that declares no effect.
+    return _holds(found[0], lambda e: has_side_effects(e) or e.primitive.name == "pure_callback")
+
+
+def _holds(closed: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
+    return any(
+        is_wanted(eqn) or any(_holds(body, is_wanted) for body in sub_jaxprs(eqn))
+        for eqn in closed.jaxpr.eqns
+    )
