@@ -70,7 +70,7 @@ def _renumbered(indices: Any, part: Part, axis: Any, mode: Any) -> tuple[Any, An
     return found, jnp.where(indices < 0, -1, jnp.where(indices > last, len(line), places))
 
 
-def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[int, int]]:
+def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Any, Any]]:
     """The axes of a gather's result that list the slices; and the operand's axis behind each."""
     numbers = eqn.params["dimension_numbers"]
     operand, result = (range(len(atom_shape(a))) for a in (eqn.invars[0], eqn.outvars[0]))
