@@ -4,8 +4,10 @@ Equations are taken as they come, untyped, so that only `_jaxprs` imports `jax.e
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.tree_util as jtu
 
 # Equations that do no more than call their one sub-jaxpr on their operands.
@@ -44,3 +46,22 @@ def prevents_cse(eqn: Any) -> bool:
     """A `checkpoint`'s flag as one bool. It may have one for each operand."""
     flags = eqn.params["prevent_cse"]
     return any(flags) if isinstance(flags, tuple) else flags
+
+
+def starts_a_trace(frame: Any) -> bool:
+    """Whether this frame of a traceback is JAX's own, turning a function into a jaxpr."""
+    return frame.function_name.startswith("trace_to_")
+
+
+def is_numerical_source(file: str) -> bool:
+    """Whether a file defines functions of `jax.numpy`, `jax.nn`, `jax.ops` or `jax.scipy`."""
+    folders = (
+        Path(jax.__file__).parent / "_src" / name for name in ("numpy", "nn", "ops", "scipy")
+    )
+    plumbing = ("array_methods.py", "indexing.py", "scatter.py", "ufunc_api.py", "ufuncs.py")
+    return any(map(Path(file).is_relative_to, folders)) and not file.endswith(plumbing)
+
+
+def public_name(function: str) -> str:
+    """The name that users know, for a private function of JAX's such as `_logsumexp_impl`."""
+    return function.split(".")[0].strip("_").removesuffix("_impl")
