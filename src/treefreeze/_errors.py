@@ -14,9 +14,16 @@ class SelectionError(ValueError):
     __module__ = "treefreeze"
 
 
+def printable(text: str) -> str:
+    """A text whose line breaks and terminal escapes are spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def quoted(name: str) -> str:
     """A leaf's name as messages show it. The root has no name."""
-    return f'"{name}"' if name else "the root"
+    return f'"{printable(name)}"' if name else "the root"
 
 
 def listed(items: Sequence[str], limit: int = 5) -> str:

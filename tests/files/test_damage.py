@@ -94,8 +94,8 @@ def test_a_foreign_file_is_refused_by_name(file, content):
 
 
 def test_a_newer_format_asks_for_a_newer_release(file):
-    safetensors.numpy.save_file({}, file, {"treefreeze.format": "2"})
-    with pytest.raises(ValueError, match=r"(?s)tree\.safetensors.*version 2.*Upgrade"):
+    safetensors.numpy.save_file({}, file, {"treefreeze.format": "3"})
+    with pytest.raises(ValueError, match=r"(?s)tree\.safetensors.*version 3.*Upgrade"):
         tfz.load(file, LIKE)
 
 

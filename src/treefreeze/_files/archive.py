@@ -1,32 +1,48 @@
 """Named numeric leaves in one versioned, checksummed safetensors file."""
 
+import contextlib
+import errno
 import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from treefreeze._errors import quoted
+from treefreeze._errors import printable, quoted
 from treefreeze._files import tensors
 from treefreeze._files.atomic import replacing
+from treefreeze._files.reader import Reader
+from treefreeze._files.reader import damaged as damaged
 
 File: TypeAlias = str | os.PathLike[str]
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 _VERSION, _TYPES, _CHECKSUM = "treefreeze.format", "treefreeze.types", "treefreeze.crc32"
 # safetensors keeps "__metadata__" for itself, so each name of this form gains an underscore.
 _RESERVED = re.compile(r"__+metadata__")
 
 
-def write(file: File, entries: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """Write arrays, typed keys and Python numbers. If this fails, an older file is intact."""
-    path = _as_path(file)
+def write(
+    file: File, entries: Mapping[str, Any], metadata: Mapping[str, str], *, version: int = 1
+) -> None:
+    """Write arrays, typed keys and Python numbers. If this fails, an older file is intact.
+
+    Args:
+        file: The path to write.
+        entries: The leaves, by name.
+        metadata: Strings to store with them.
+        version: The oldest format whose readers understand the file.
+    """
+    path = as_path(file)
+    if os.path.basename(file) in ("", os.curdir):  # `Path` drops the slash of "runs/"
+        raise IsADirectoryError(errno.EISDIR, "This is a folder; name a file in it", str(file))
     for name, leaf in entries.items():
         tensors.check_savable(name, leaf)
     arrays, tags = {}, {}
@@ -35,39 +51,87 @@ def write(file: File, entries: Mapping[str, Any], metadata: Mapping[str, str]) -
         arrays[key], tag = tensors.encode(leaf)
         if tag:
             tags[key] = tag
-    header = {**metadata, _VERSION: str(FORMAT), _TYPES: json.dumps(tags)}
-    header[_CHECKSUM] = _checksum(arrays, header)
+    # Hugging Face's readers refuse a file that has metadata, but not this "format".
+    header = {"format": "pt", **metadata, _VERSION: str(version), _TYPES: json.dumps(tags)}
+    layout = {key: (array.shape, array.dtype) for key, array in arrays.items()}
+    header[_CHECKSUM] = _checksum(header, layout, lambda key: [arrays[key]])
     with replacing(path) as temporary:
         try:
             safetensors.numpy.save_file(arrays, temporary, header)
         except safetensors.SafetensorError as error:
-            raise OSError(f'Cannot write "{path}", which is left as it was: {error}') from None
+            message = f"Cannot write {quoted(str(path))}, which is left as it was: {error}"
+            if code := re.search(r"\(os error (\d+)\)", str(error)):
+                raise OSError(int(code[1]), message) from None
+            raise OSError(message) from None
 
 
-def read(file: File) -> tuple[dict[str, Any], dict[str, str]]:
-    """The entries and metadata that `write` was given, or those of a plain safetensors file.
+class Archive:
+    """An open file from `write`, or a plain safetensors file. Entries are read when asked for.
 
-    Arrays come back as NumPy arrays of their stored dtypes. Python numbers and typed keys come
-    back as such.
+    Attributes:
+        names: The entries' names.
+        metadata: The metadata, without the keys that only this module reads.
 
     Raises:
         ValueError: The file is damaged, is not safetensors, or has a newer format.
     """
-    arrays, metadata = _read_safetensors(_as_path(file))
-    if not metadata.keys() & {_VERSION, _TYPES, _CHECKSUM}:
-        return arrays, metadata
-    _check_version(file, metadata.get(_VERSION, ""))
-    if metadata.pop(_CHECKSUM, None) != _checksum(arrays, metadata):
-        raise damaged(file, "its contents do not match their checksum")
-    tags = json_object(file, metadata, _TYPES)
-    entries = {}
-    for key, array in arrays.items():
-        name = key[1:] if _RESERVED.fullmatch(key) else key
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._reader = reader = Reader(as_path(file))
+        own = (_VERSION, _TYPES, _CHECKSUM)
+        is_plain = not reader.metadata.keys() & own
         try:
-            entries[name] = tensors.decode(array, str(tags[key]) if key in tags else None)
+            if not is_plain:
+                self._verify()
+            self._tags = json_object(file, reader.metadata, _TYPES)
+        except BaseException:
+            self.close()
+            raise
+        self._keys = {
+            key[1:] if not is_plain and _RESERVED.fullmatch(key) else key: key
+            for key in reader.layout
+        }
+        self.names = self._keys.keys()
+        self.metadata = {key: text for key, text in reader.metadata.items() if key not in own}
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def peek(self, name: str) -> Any:
+        """An entry's shape and dtype; a Python number itself; or `None` if NumPy has no dtype."""
+        key = self._keys[name]
+        shape, dtype = self._reader.layout[key]
+        if key not in self._tags:
+            return None if dtype is None else jax.ShapeDtypeStruct(shape, dtype)
+        value = self.read(name)
+        return jax.ShapeDtypeStruct(value.shape, value.dtype) if hasattr(value, "shape") else value
+
+    def read(self, name: str, dtype: Any = None) -> Any:
+        """A NumPy array, a Python number or a typed key. `dtype` casts as `tensors.cast` does."""
+        key = self._keys[name]
+        if key not in self._tags:
+            return self._reader.read(key, dtype)
+        try:
+            value = tensors.decode(self._reader.read(key), str(self._tags[key]))
         except ValueError as error:
-            raise ValueError(f'Cannot read {quoted(name)} from "{file}": {error}.') from None
-    return entries, {key: text for key, text in metadata.items() if key not in (_VERSION, _TYPES)}
+            subject = f"{quoted(name)} from {quoted(str(self.file))}"
+            raise ValueError(f"Cannot read {subject}: {printable(str(error))}.") from None
+        return value if dtype is None else tensors.cast(value, dtype)
+
+    def _verify(self) -> None:
+        reader, metadata = self._reader, dict(self._reader.metadata)
+        _check_version(self.file, metadata.get(_VERSION, ""))
+        stored = metadata.pop(_CHECKSUM, None)
+        is_readable = all(dtype is not None for _, dtype in reader.layout.values())
+        if not is_readable or stored != _checksum(metadata, reader.layout, reader.chunks):
+            raise damaged(self.file, "its contents do not match their checksum")
+
+
+def read(file: File) -> tuple[dict[str, Any], dict[str, str]]:
+    """All the entries of an `Archive`, and its metadata."""
+    with contextlib.closing(Archive(file)) as opened:
+        return {name: opened.read(name) for name in opened.names}, opened.metadata
 
 
 def json_object(file: File, metadata: Mapping[str, str], key: str) -> dict[str, Any]:
@@ -81,62 +145,32 @@ def json_object(file: File, metadata: Mapping[str, str], key: str) -> dict[str, 
     return parsed
 
 
-def damaged(file: File, reason: str) -> ValueError:
-    return ValueError(f'"{file}" is damaged: {reason}.\n  Copy it again, or use another save.')
-
-
-def _as_path(file: Any) -> Path:
+def as_path(file: Any) -> Path:
+    """The path that a user means by `file`, in which `~` is the home folder."""
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"The first argument is the file's path, not a {type(file).__name__}.")
-    return Path(file)
-
-
-def _read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    with path.open("rb") as stream:
-        try:
-            # This checks each shape and offset against the file's size. But it cannot hand
-            # float8 to NumPy, so the bytes are read here.
-            with safetensors.safe_open(path, "numpy"):
-                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        except (safetensors.SafetensorError, ValueError) as error:
-            raise ValueError(
-                f'"{path}" is not a safetensors file, or is damaged or cut short '
-                f"({path.stat().st_size:,} bytes): {error}."
-            ) from None
-        metadata, start = header.pop("__metadata__", None) or {}, stream.tell()
-        arrays = {}
-        for name, entry in header.items():
-            try:
-                array = arrays[name] = np.empty(entry["shape"], tensors.DTYPES[entry["dtype"]])
-            except (KeyError, TypeError, ValueError):
-                raise ValueError(
-                    f'Cannot read {quoted(name)} from "{path}": NumPy has no array for {entry}.'
-                ) from None
-            stream.seek(start + entry["data_offsets"][0])
-            if stream.readinto(_bytes(array)) != array.nbytes:
-                raise damaged(path, "it was cut short while it was read")
-    return arrays, metadata
+    return Path(os.path.expanduser(file))
 
 
 def _check_version(file: File, version: str) -> None:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
         raise damaged(file, f"its format version is {version!r}")
-    if int(version) > FORMAT:
+    if int(version) > NEWEST_FORMAT:
         raise ValueError(
-            f'"{file}" has format version {version}, and this release reads up to {FORMAT}.\n'
-            "  Upgrade treefreeze to open it."
+            f"{quoted(str(file))} has format version {version}, and this release reads up to "
+            f"{NEWEST_FORMAT}.\n  Upgrade treefreeze to open it."
         )
 
 
-def _checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+def _checksum(
+    metadata: Mapping[str, str],
+    layout: Mapping[str, tuple[tuple[int, ...], Any]],
+    chunks: Callable[[str], Iterable[np.ndarray]],
+) -> str:
     """Names count too: one flipped bit turns "layers.4" into "layers.5"."""
-    names = sorted(arrays)
-    layout = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
-    crc = zlib.crc32(json.dumps([sorted(metadata.items()), layout]).encode())
-    for name in names:
-        crc = zlib.crc32(_bytes(arrays[name]), crc)
+    rows = [[name, layout[name][1].name, layout[name][0]] for name in sorted(layout)]
+    crc = zlib.crc32(json.dumps([sorted(metadata.items()), rows]).encode())
+    for name in sorted(layout):
+        for chunk in chunks(name):
+            crc = zlib.crc32(chunk.reshape(-1).view(np.uint8).data, crc)
     return f"{crc:08x}"
-
-
-def _bytes(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data

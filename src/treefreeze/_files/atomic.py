@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +20,12 @@ def replacing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     _check_replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".treefreeze-{secrets.token_hex(8)}.tmp")
+    # safetensors writes to a temporary file of its own beside the one that it is given. In a
+    # folder, all that a killed process leaves has one name.
+    folder = target.with_name(f".treefreeze-{secrets.token_hex(8)}.tmp")
+    temporary = folder / folder.name
     try:
+        folder.mkdir()
         temporary.touch(exist_ok=False)  # `tempfile` would ignore the umask
         mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
         yield temporary
@@ -30,7 +35,7 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.chmod(mode)
         os.replace(temporary, target)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
     _sync_folder(target.parent)
 
 

@@ -49,6 +49,18 @@ def restore_region(record: Any, entries: dict[str, Any]) -> Region:
     raise ValueError("the record of its indices is malformed")
 
 
+def index_names(record: Any) -> list[str]:
+    """The names of the tensors that a record refers to, even if it is malformed."""
+    match record:
+        case {"flat": dict(flat)}:
+            references = [flat]
+        case {"axes": [*axes]}:
+            references = [axis for axis in axes if isinstance(axis, dict)]
+        case _:
+            references = []
+    return [name for each in references for name in each.values() if isinstance(name, str)]
+
+
 def _smaller_form(indices: Integer[np.ndarray, " n"], length: int) -> tuple[str, np.ndarray]:
     """A list of indices, or one bit for each place if that is shorter, as for a pruning mask."""
     narrow = indices.astype(np.min_scalar_type(length - 1))

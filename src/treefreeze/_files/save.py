@@ -1,6 +1,7 @@
 """Writing the selected part of a tree."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from treefreeze._elements.picks import Pick, fingerprint
@@ -22,7 +23,13 @@ from treefreeze._trees.roles import Role, remedies, roles
 PARTS, TIES = "treefreeze.parts", "treefreeze.ties"
 
 
-def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> None:
+def save(
+    file: archive.File,
+    tree: PyTree,
+    spec: SpecLike = is_array_like,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
     """Write the selected part of a tree to a safetensors file, by name.
 
     Of a partly selected leaf, only the selected elements and their indices are written. Leaves
@@ -31,12 +38,15 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
     all call this, and each writes the file.
 
     Args:
-        file: The path to write. Missing folders are made.
+        file: The path to write. Missing folders are made, and `~` is the home folder.
         tree: Any tree.
-        spec: What to save, such as a trainer's `selection`.
+        spec: A spec for what to save, such as a trainer's `selection`. By default, every number.
+        metadata: Strings to put in the file's header, by key. They add to `{"format": "pt"}`,
+            which Hugging Face's readers ask for, or override it. No key may start `treefreeze.`.
 
     Raises:
         SelectionError: The spec does not fit the tree.
+        OSError: The file cannot be written.
 
     Examples:
         >>> tuned = {"bias": jnp.ones(2), "table": jnp.ones((1000, 2))}
@@ -45,6 +55,8 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
         >>> tfz.load("delta.safetensors", base)["table"][-2:].tolist()
         [[0.0, 0.0], [1.0, 1.0]]
     """
+    metadata = {} if metadata is None else metadata
+    _check_metadata(metadata)
     outline = Outline(tree)
     picks = concrete(outline, resolve(outline, spec))
     _warn_of_hidden_arrays(outline, None if spec is is_array_like else picks)
@@ -63,13 +75,29 @@ def save(file: archive.File, tree: PyTree, spec: SpecLike = is_array_like) -> No
         else:
             entries[name] = leaf
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
-    archive.write(file, entries, {PARTS: json.dumps(parts), TIES: json.dumps(ties)})
+    archive.write(file, entries, {**metadata, PARTS: json.dumps(parts), TIES: json.dumps(ties)})
 
 
 def numeric(leaf: Any) -> Any:
     """The array that a leaf with `__jax_array__` stands for, and any other leaf as it is."""
     converts = not leaves.is_numeric(leaf) and leaves.is_array_like(leaf)
     return leaf.__jax_array__() if converts else leaf
+
+
+def _check_metadata(metadata: Any) -> None:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"`metadata` must be a dict of strings, not {leaves.describe(metadata)}.")
+    for key, text in metadata.items():
+        if not isinstance(key, str) or not isinstance(text, str):
+            raise TypeError(
+                f"`metadata` holds only strings, not {key!r}: {leaves.describe(text)}. Convert "
+                "with str or json.dumps."
+            )
+        if key.startswith("treefreeze."):
+            raise ValueError(
+                f'`metadata` may not set {quoted(key)}: keys that start "treefreeze." describe the '
+                "file's format. Choose another."
+            )
 
 
 def _warn_of_hidden_arrays(outline: Outline, picks: list[Pick] | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 
 from treefreeze._errors import quoted
 from treefreeze._trees import leaves
@@ -23,6 +24,8 @@ DTYPES = {
     "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
 }
+if safetensors.__version__.startswith("0.7."):  # It lacks these, so they are saved as bytes.
+    del DTYPES["F8_E4M3FNUZ"], DTYPES["F8_E5M2FNUZ"]
 
 
 def check_savable(name: str, leaf: Any) -> None:
@@ -72,6 +75,35 @@ def decode(tensor: np.ndarray, tag: str | None) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"its type is {tag!r}, which cannot be read here: {error}") from None
     raise ValueError(f"{leaves.describe(tensor)} cannot stand for the type {tag!r}")
+
+
+def can_cast(stored: Any, leaf: Any) -> bool:
+    """Whether these are arrays of two different floating dtypes, both real or both complex."""
+    if not (leaves.is_inexact_array(stored) and leaves.is_inexact_array(leaf)):
+        return False
+    kinds = {jnp.issubdtype(array.dtype, jnp.complexfloating) for array in (stored, leaf)}
+    return len(kinds) == 1 and stored.dtype != native(leaf.dtype)
+
+
+def cast(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """An array in another floating dtype.
+
+    Raises:
+        OverflowError: A value would change by more than rounding. The text is a clause.
+    """
+    # NumPy converts every narrow float to and from float32, but not to every other.
+    exact = array.astype(np.float32) if array.itemsize < 4 else array
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = exact.astype(dtype)
+        if np.can_cast(exact.dtype, dtype):
+            return result
+        back, limits = result.astype(exact.dtype), jnp.finfo(dtype)
+        lost = (np.isfinite(back) != np.isfinite(exact)) | (np.isnan(back) != np.isnan(exact))
+        if limits.bits < 8:  # These have no infinity and no NaN, and stop at their largest value.
+            lost |= abs(exact) > float(limits.max) * (1 + float(limits.eps) / 2)
+    if lost.any():
+        raise OverflowError(f"its value {exact[lost][0]:.6g} overflows {np.dtype(dtype)}")
+    return result
 
 
 def _encode_number(number: Any) -> tuple[np.ndarray, str]:

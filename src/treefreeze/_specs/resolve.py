@@ -36,9 +36,27 @@ def select(tree: PyTree, spec: SpecLike) -> Selection:
     return selection_of(outline, concrete(outline, resolve(outline, spec)))
 
 
-def resolve(outline: Outline, spec: SpecLike) -> list[TracedPick]:
-    """What a spec selects of each leaf."""
-    return _settle(outline, as_spec(spec)._pick(Query(outline, range(len(outline.leaves)))))
+def resolve(
+    outline: Outline, spec: SpecLike, aliases: Mapping[int, int] | None = None
+) -> list[TracedPick]:
+    """What a spec selects of each leaf.
+
+    Args:
+        outline: The tree.
+        spec: The spec.
+        aliases: Leaves that are one parameter, as a map from later positions to the first. They
+            all get what the spec selects at every one of their places.
+    """
+    return _answer(as_spec(spec), Query(outline, range(len(outline.leaves)), aliases=aliases or {}))
+
+
+def _answer(spec: Spec, query: Query) -> list[TracedPick]:
+    drafts = spec._pick(query)
+    for alias, first in query.aliases.items():
+        drafts[first] = both(drafts[first], drafts[alias])
+    for alias, first in query.aliases.items():
+        drafts[alias] = drafts[first]
+    return _settle(query.outline, drafts)
 
 
 def resolve_trainable(
@@ -60,10 +78,7 @@ def resolve_trainable(
     """
     trainable, frozen = as_spec(trainable), as_spec(frozen)
     query = Query(outline, range(len(outline.leaves)), aliases=aliases or {})
-    drafts = ((is_parameter & trainable) - frozen)._pick(query)
-    for alias, first in query.aliases.items():
-        drafts[first] = both(drafts[first], drafts[alias])
-    picks = _settle(outline, [drafts[query.aliases.get(p, p)] for p in query.positions])
+    picks = _answer((is_parameter & trainable) - frozen, query)
     if not allow_empty:
         _check_patterns_reach_parameters(trainable, query)
         if all(pick is False for pick in picks):

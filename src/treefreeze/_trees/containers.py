@@ -31,6 +31,12 @@ def is_nnx_variable(value: Any) -> bool:
     return issubclass(type(value), _nnx_types("Variable"))
 
 
+def is_linen_box(value: Any) -> bool:
+    """Whether this adds metadata to the array in its field `value`, as `nn.Partitioned` does."""
+    meta = sys.modules.get("flax.core.meta")
+    return meta is not None and issubclass(type(value), meta.AxisMetadata)
+
+
 def is_nnx_statistic(value: Any) -> bool:
     return issubclass(type(value), _nnx_types("BatchStat"))
 

@@ -31,11 +31,15 @@ class Node:
 
     __slots__ = ("children", "key", "label", "name", "start", "stop", "value")
 
-    def __init__(self, value: Any, key: Any = None, parent: Any = None) -> None:
+    def __init__(
+        self, value: Any, key: Any = None, parent: Any = None, boxes: bool = False
+    ) -> None:
         self.value = value
         self.key = key
         unnamed = parent is None or containers.is_nnx_variable(parent.value)
         self.label: str | None = None if unnamed else str(key_value(key))
+        if self.label == "value" and not boxes and containers.is_linen_box(parent.value):
+            self.label = None
         self.name: str = "" if parent is None else parent.name
         if self.label is not None:
             self.name = f"{self.name}.{self.label}" if self.name else self.label
@@ -92,11 +96,15 @@ def _statics_differ(left: Any, right: Any) -> bool:
 
 
 class Outline:
-    """A tree's leaves and structure. Nodes and names cost a walk in Python, so they are lazy."""
+    """A tree's leaves and structure. Nodes and names cost a walk in Python, so they are lazy.
 
-    def __init__(self, tree: PyTree, is_leaf: IsLeaf = None) -> None:
+    With `boxes`, a linen box adds `.value` to a name, as it did in release 0.1.
+    """
+
+    def __init__(self, tree: PyTree, is_leaf: IsLeaf = None, *, boxes: bool = False) -> None:
         self.tree = tree
         self.is_leaf = is_leaf
+        self._boxes = boxes
         self.leaves, self.treedef = flatten(tree, is_leaf)
 
     @functools.cached_property
@@ -109,7 +117,7 @@ class Outline:
             if pairs is None:
                 count += 1
             else:
-                node.children = [Node(child, key, node) for key, child in pairs]
+                node.children = [Node(child, key, node, self._boxes) for key, child in pairs]
             node.stop = count
             visited.append(node)
         for node in reversed(visited):
@@ -120,6 +128,13 @@ class Outline:
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(node.name for node in self.root.walk() if node.children is None)
+
+    @functools.cached_property
+    def former(self) -> Any:
+        """The outline with the names of release 0.1, or `None` if they are the same."""
+        if self._boxes or not any(containers.is_linen_box(n.value) for n in self.root.walk()):
+            return None
+        return Outline(self.tree, self.is_leaf, boxes=True)
 
     def counterparts(self, other: PyTree, what: str, *, same_statics: bool = False) -> list[Any]:
         """For each leaf, what `other` holds in its place; `None` where `other` has a hole.
