@@ -1,6 +1,8 @@
 """`path`, `instance` and `at` find what they name, and a typo is an error."""
 
 import collections
+import cProfile
+import pstats
 import re
 
 import equinox as eqx
@@ -42,6 +44,8 @@ def error_for(tree, spec):
         ("**.head.**", ("head.bias", "head.weight")),
         ("layers.{4,5}", layers(4, 5)),
         ("layers.{4, -1}.{bias,weight}", layers(4, 10)),
+        ("layers.{8..10}", layers(8, 9, 10)),
+        ("layers[{0, 3..2, -2..-1}]", layers(0, 2, 3, 9, 10)),
         ("layers.{4}", layers(4)),
         ("{lm_head,head.bias}", ("head.bias", "lm_head.weight")),
         ("layers.-1", layers(10)),
@@ -77,6 +81,51 @@ def test_flat_keys_behave_like_nested_ones():
     assert tfz.select(flat, "h.0").paths == ("h.0.attn.bias", "h.0.mlp.bias")
     assert tfz.select(flat, "h.*.mlp").paths == ("h.0.mlp.bias", "h.10.mlp.bias")
     assert tfz.select(flat, "net.*.linear.w").paths == ("net/~/linear.w",)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {f"model.layers.{i}.w": X for i in range(30)} | {"model.layers.norm": X},
+        {"model": {"layers": {str(i): {"w": X} for i in range(30)}}},
+        {"model": {"layers": {i: {"w": X} for i in range(30)}}},
+    ],
+    ids=["flat", "string keys", "int keys"],
+)
+def test_negative_index_counts_among_numbered_keys(tree):
+    assert tfz.select(tree, "model.layers.-1").paths == ("model.layers.29.w",)
+    assert tfz.select(tree, "**.{-4..-1}.w") == tfz.select(tree, "model.layers.{26..29}")
+    for beyond in ("model.layers.-31", "model.layers.30"):
+        assert "index[" not in error_for(tree, beyond)
+
+
+def test_negative_index_counts_among_keys_only_if_nothing_else_matches():
+    assert tfz.select({-1: X, 0: X}, "-1").paths == ("-1",)
+    assert tfz.select({"dict": {"0": X}, "list": [X]}, "*.-1").paths == ("list.0",)
+
+
+def test_range_keeps_its_leading_zeros():
+    assert tfz.select({f"h{i:02}": X for i in range(12)}, "h{09..10}").paths == ("h09", "h10")
+
+
+@pytest.mark.parametrize("nest", [lambda names: dict.fromkeys(names, X), lambda names: [X] * 2000])
+def test_many_names_cost_work_in_proportion_to_names_plus_leaves(nest):
+    def calls(count):
+        tree = nest([f"model.{i}.w" for i in range(2000)])
+        spec = tfz.path(*tfz.select(tree, True).paths[:count])
+        with cProfile.Profile() as profile:
+            assert len(tfz.select(tree, spec).paths) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(100) < 2 * calls(1)
+
+
+@pytest.mark.parametrize("spec", ["qqq", "\x1b[2Jwieght", "weight", "\x1b[2J{hole}", tfz.index[5]])
+def test_terminal_escapes_in_names_are_spelt_out(spec):
+    tree = {"\x1b[2J": {"weight": X}, "\x1b[2Jhole": None}
+    for text in error_for(tree, spec), repr(tfz.select(tree, True)):
+        assert "\x1b" not in text
+        assert r"\x1b[2J" in text
 
 
 def test_negative_index_counts_items_that_hold_no_leaves():
@@ -128,7 +177,15 @@ def test_pattern_that_is_not_rooted_gets_the_full_name():
         (MODEL, "head.weight[0]", "index["),
         (MODEL, "", "empty"),
         ({"bias": None, "w": X}, "bias", "holds no leaves"),
-        ({"h": {"0": X}}, "h.-1", "list or tuple"),
+        (MODEL, "layers.{9..11}", 'alternative "11"'),
+        (MODEL, "layers.{9..}", "two ends"),
+        (MODEL, "layers.{9..-1}", "same side"),
+        (MODEL, "layers.{0..99999999999}", "too long"),
+        ({"peaks": X}, "peaks[1, 1]", 'path("peaks") & index[1, 1]'),
+        ({"peaks": X}, "peaks[1][-1]", 'path("peaks") & index[1, -1]'),
+        ({"a": [X]}, "a[0][..., :2]", 'path("a.0") & index[..., :2]'),
+        ({"h.0.w": X}, "h.0.w[1]", 'path("h.0.w") & index[1]'),
+        (X, "[1, 1]", "write index[1, 1]"),
         (object(), "w", "register"),
     ],
 )

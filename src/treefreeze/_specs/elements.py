@@ -158,6 +158,9 @@ def mask(m: ArrayLike | list[Any] | tuple[Any, ...] | Callable[[Any], Any]) -> S
         m: A boolean array that broadcasts to each leaf, or a function from the leaf to one. It may
             be traced wherever no shape depends on it: in `stop_gradient`, `pin` and `filter_grad`.
 
+    Returns:
+        A spec for every array that it is asked about. For some only, write `path(...) & mask(m)`.
+
     Examples:
         >>> tfz.select(jnp.array([0.5, -3.0, 2.0]), tfz.mask(lambda w: abs(w) > 1)).size
         2

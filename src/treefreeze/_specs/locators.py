@@ -2,19 +2,20 @@
 
 import abc
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from types import UnionType
 from typing import Any
 
 from treefreeze._elements.picks import Draft
-from treefreeze._errors import SelectionError, listed
-from treefreeze._specs import globs
+from treefreeze._errors import SelectionError, listed, printable, quoted
+from treefreeze._specs import globs, hints
 from treefreeze._specs.predicates import as_bool
 from treefreeze._specs.spec import Query, Spec, function_name
 from treefreeze._trees.flatten import children
 from treefreeze._trees.leaves import describe
-from treefreeze._trees.outline import Node
+from treefreeze._trees.outline import Node, Outline
 
 Pattern = str | re.Pattern[str] | Callable[[str], Any]
 
@@ -58,7 +59,9 @@ class Locator(Spec):
         return SelectionError(f"{what} matches nothing in this {kind}.\n  {advice}")
 
     def _call(self, name: str) -> str:
-        shown = [f'"{t}"' if isinstance(t, str) else function_name(t) for t in self.targets]
+        shown = [
+            f'"{printable(t)}"' if isinstance(t, str) else function_name(t) for t in self.targets
+        ]
         if self.optional:
             shown.append("optional=True")
         return f"{name}({', '.join(shown)})"
@@ -68,33 +71,49 @@ def _under(nodes: Iterable[Node]) -> list[int]:
     return [position for node in nodes for position in node.positions]
 
 
+def _by_any_name(search: Callable[[Outline], list[int]], outline: Outline) -> list[int]:
+    """What a search finds by today's names, or else by those with a linen box's `.value`."""
+    return search(outline) or ([] if outline.former is None else search(outline.former))
+
+
 class Path(Locator):
     def _find(self, target: Any, query: Query) -> Iterable[int]:
         if isinstance(target, str):
             return self._find_glob(target, query)
         test = target.search if isinstance(target, re.Pattern) else target
-        return [
-            position
-            for position, answer in enumerate(map(test, query.outline.names))
-            if isinstance(answer, re.Match)
-            or (answer is not None and as_bool(answer, self, query, position))
-        ]
+
+        def search(outline: Outline) -> list[int]:
+            return [
+                position
+                for position, answer in enumerate(map(test, outline.names))
+                if isinstance(answer, re.Match)
+                or (answer is not None and as_bool(answer, self, query, position))
+            ]
+
+        return _by_any_name(search, query.outline)
 
     def _find_glob(self, pattern: str, query: Query) -> list[int]:
-        root = query.outline.root
-        readings = [(*each, _under(globs.find(each[0], root))) for each in globs.expand(pattern)]
+        def search(reading: str, outline: Outline) -> list[int]:
+            if outline not in query.memo:
+                query.memo[outline] = globs.Finder(outline.root)
+            return _under(query.memo[outline].find(reading))
+
+        readings = [
+            (reading, choices, _by_any_name(functools.partial(search, reading), query.outline))
+            for reading, choices in globs.expand(pattern)
+        ]
         used = {choice for _, choices, found in readings if found for choice in choices}
         for reading, choices, _ in readings:
             if used and (unused := choices - used) and not self.optional:
-                what = f'The alternative "{min(unused)[1]}" of path("{pattern}")'
-                raise self._no_match(what, globs.advice(reading, root), query)
+                what = f'The alternative "{printable(min(unused)[1])}" of path({quoted(pattern)})'
+                raise self._no_match(what, hints.advice(reading, query.outline.root), query)
         return [position for _, _, found in readings for position in found]
 
     def _advice(self, target: Any, query: Query) -> str:
         if isinstance(target, str):
-            return globs.advice(next(globs.expand(target))[0], query.outline.root)
+            return hints.advice(next(globs.expand(target))[0], query.outline.root)
         if isinstance(target, re.Pattern):
-            return globs.near_names(re.sub(r"[^\w.]", "", target.pattern), query.outline.root)
+            return hints.near_names(re.sub(r"[^\w.]", "", target.pattern), query.outline.root)
         return f"Its leaves are named {listed(list(map(repr, query.outline.names)))}."
 
     def __repr__(self) -> str:
@@ -109,9 +128,13 @@ def path(*patterns: Pattern, optional: bool = False) -> Spec:
     Args:
         *patterns: Globs, compiled regular expressions that are searched for in each leaf's name,
             or predicates on that name. A glob starts at the root and matches whole segments: `*`
-            matches within one, `**` any number of them, `{4,5}` either alternative, and `-1` the
-            last item of a list or tuple.
+            matches within one, `**` any number of them, `{4,5}` either alternative, `{26..29}`
+            those four numbers, and `-1` the last item of a list or tuple, or else the highest
+            numbered key.
         optional: Allow a pattern to match nothing. Otherwise that raises `SelectionError`.
+
+    Returns:
+        A spec that selects what any of the patterns matches.
 
     Examples:
         >>> tree = {"head": {"bias": 0.0}, "layers": [{"bias": 0.0, "w": 1.0}] * 2}
@@ -151,6 +174,9 @@ def instance(*types: type | UnionType, optional: bool = False) -> Spec:
         *types: Classes, such as `equinox.nn.LayerNorm` or `nnx.LoRAParam`.
         optional: Allow a type to match nothing. Otherwise that raises `SelectionError`.
 
+    Returns:
+        A spec that selects the leaves at or under an instance of any of the types.
+
     Examples:
         >>> tree = {"norm": eqx.nn.LayerNorm(4), "w": jnp.ones(4)}
         >>> tfz.select(tree, tfz.instance(eqx.nn.LayerNorm)).paths
@@ -175,8 +201,9 @@ class At(Locator):
                 return
             else:
                 missing = getattr(error, "name", None) or str(error).strip("'")
-                advice = globs.near_names(missing, query.outline.root)
-            problem = f"The getter raised {type(error).__name__}: {error}\n  {advice}"
+                advice = hints.near_names(missing, query.outline.root)
+            raised = f"{type(error).__name__}: {error}"
+            problem = f"The getter raised {printable(raised)}\n  {advice}"
             raise self._no_match(repr(self), problem, query) from error
         while stack:
             value = stack.pop()
@@ -210,6 +237,9 @@ def at(getter: Callable[[Any], Any], *, optional: bool = False) -> Spec:
     Args:
         getter: A function from the tree to a node, or to several.
         optional: Allow it to find nothing. Otherwise that raises `SelectionError`.
+
+    Returns:
+        A spec that selects the leaves at or under those nodes.
 
     Examples:
         >>> mlp = eqx.nn.MLP(2, 2, 4, depth=1, key=jax.random.key(0))

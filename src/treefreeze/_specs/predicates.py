@@ -61,6 +61,13 @@ class _Leaf(Spec):
 def leaf(predicate: Callable[[Any], Any]) -> Spec:
     """Select the leaves for which `predicate(leaf)` is `True`.
 
+    Args:
+        predicate: A function from a leaf to a bool. It gets every leaf, strings and functions
+            too, unless a spec before `&` leaves them out.
+
+    Returns:
+        A spec that selects those leaves whole.
+
     Examples:
         >>> tree = {"b": jnp.ones(2), "name": "net", "w": jnp.ones((2, 2))}
         >>> tfz.select(tree, tfz.is_array & tfz.leaf(lambda x: x.ndim == 1)).paths

@@ -20,8 +20,14 @@ from treefreeze._trees.roles import Role, remedies
 def select(tree: PyTree, spec: SpecLike) -> Selection:
     """Resolve a spec against a tree, once.
 
-    Use it to see what a spec selects, or to fix a mask that depends on values before `jit`. The
-    tree may be abstract, with `jax.ShapeDtypeStruct`s for its arrays.
+    Use it to see what a spec selects, or to fix a mask that depends on values before `jit`.
+
+    Args:
+        tree: Any tree. It may be abstract, with `jax.ShapeDtypeStruct`s for its arrays.
+        spec: A spec, or any `SpecLike`, such as a path pattern.
+
+    Returns:
+        A `Selection`, which has `.paths` and `.size`, and is itself a spec for like trees.
 
     Raises:
         SelectionError: The spec does not fit the tree, or a pattern in it matches nothing.

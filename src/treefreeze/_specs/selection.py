@@ -7,7 +7,7 @@ from typing import Any
 
 from treefreeze._elements.picks import Draft, Pick, fingerprint
 from treefreeze._elements.region import Region
-from treefreeze._errors import SelectionError, listed, quoted
+from treefreeze._errors import SelectionError, listed, printable, quoted
 from treefreeze._specs.spec import Query, Spec
 from treefreeze._trees.leaves import Shape, is_inexact_array, shape_of, size_of
 from treefreeze._trees.outline import Node, Outline
@@ -99,9 +99,10 @@ class Selection(Spec):
 
     def __repr__(self) -> str:
         total = sum(map(size_of, self._shapes))
+        names = (printable(name) or "<root>" for name in self._names)
         shown = [
-            f"{name or '<root>'}{f' ({pick.size:,})' if isinstance(pick, Region) else ''}"
-            for name, pick in zip(self._names, self._picks, strict=True)
+            f"{name} ({pick.size:,})" if isinstance(pick, Region) else name
+            for name, pick in zip(names, self._picks, strict=True)
             if pick is not False
         ]
         return f"<Selection of {self.size:,} in {total:,} elements: {listed(shown) or 'nothing'}>"
