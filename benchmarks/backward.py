@@ -1,4 +1,4 @@
-"""`Trainer.step` with AdamW, beside a step that masks a dense gradient and one written by hand.
+"""AdamW steps by `Trainer` and `combined`, beside one that masks a dense gradient and one by hand.
 
 python benchmarks/backward.py                 # everything that needs no download
 python benchmarks/backward.py table scan      # only the rows with one of these words
@@ -35,6 +35,7 @@ class Work:
         speedup: The least ratio of the masked step's time to the trainer's.
         flops: The most FLOPs, as a fraction of the masked step's.
         scratch: The most scratch memory, in bytes.
+        over_masked: The most time of `Trainer` and `combined`, as a multiple of the masked step's.
     """
 
     loss: Callable
@@ -45,6 +46,7 @@ class Work:
     speedup: float | None = None
     flops: float | None = None
     scratch: float | None = None
+    over_masked: float | None = None
 
 
 def normal(*shape, dtype=jnp.float32):
@@ -153,6 +155,15 @@ def scattered(fraction):
     return dense(tfz.mask(np.random.default_rng(0).random((MATRIX, MATRIX)) < fraction))
 
 
+def volume():
+    def loss(volume, views):
+        fit = sum(jnp.mean((volume.mean(axis) - views[axis]) ** 2) for axis in range(3))
+        return fit + sum(jnp.mean(jnp.diff(volume, axis=axis) ** 2) for axis in range(3))
+
+    box = tfz.index[48:80, 48:80, 48:80]
+    return Work(loss, normal(128, 128, 128), ~box, (normal(3, 128, 128),), over_masked=1.15)
+
+
 def distilgpt2():
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     import gpt2
@@ -175,6 +186,7 @@ WORK = {
         for kind in KINDS
     },
     **{f"scan, last 3 of 12, {kind}": functools.partial(layers, kind) for kind in KINDS},
+    "128^3 volume around a fixed 32^3 box": volume,
     "dense, scattered 1%": functools.partial(scattered, 0.01),
     "dense, 1% of rows, divided by the norm": lambda: dense(
         tfz.index[::100], lambda w: w / jnp.linalg.norm(w)
@@ -183,9 +195,9 @@ WORK = {
 
 
 class Step:
-    """A jitted step that donates its parameters and optimiser state."""
+    """A plain jitted step, which may donate its parameters and optimiser state."""
 
-    def __init__(self, loss, params, args, mask=None):
+    def __init__(self, loss, params, args, mask=None, donate=True):
         def masked(tree, masks):
             return (
                 tree
@@ -200,9 +212,8 @@ class Step:
 
         self.owned = jax.tree.map(jnp.copy, params), OPTIMIZER.init(params)
         self.args = mask, args
-        self.compiled = (
-            jax.jit(step, donate_argnums=(0, 1)).lower(*self.owned, *self.args).compile()
-        )
+        jitted = jax.jit(step, donate_argnums=(0, 1) if donate else ())
+        self.compiled = jitted.lower(*self.owned, *self.args).compile()
 
     def __call__(self):
         *self.owned, value = self.compiled(*self.owned, *self.args)
@@ -232,22 +243,34 @@ def trainer_step(work):
     return step
 
 
+def combined_step(work, donate):
+    params, rest = tfz.split(work.model, trainable=work.trainable)
+    return Step(tfz.combined(work.loss), params, (rest, *work.batch), donate=donate)
+
+
 def compare(name, work, rounds):
     steps = {"Trainer": trainer_step(work), "masked": masked_step(work)}
+    # Each step is compared with one that donates if it does.
+    steps["combined"] = combined_step(work, donate=not work.by_hand)
     if work.by_hand:
         loss, trained, frozen = work.by_hand
         steps["by hand"] = Step(loss, trained, (frozen, *work.batch))
+        steps["by hand, no donation"] = Step(loss, trained, (frozen, *work.batch), donate=False)
     times = side_by_side(rounds, **steps)
     flops = {label: step.compiled.cost_analysis()["flops"] for label, step in steps.items()}
     scratch = {k: step.compiled.memory_analysis().temp_size_in_bytes for k, step in steps.items()}
     print(name)
     for label in steps:
         cost = f"{flops[label] / 1e9:8.3f} GFLOP {scratch[label] / 1e6:8.1f} MB scratch"
-        print(f"  {label:8} {duration(times[label]):>9} {cost}")
+        print(f"  {label:20} {duration(times[label]):>9} {cost}")
     speedup = times["masked"] / times["Trainer"]
     report("speed-up", speedup, at_least=work.speedup)
     if work.by_hand:
-        report("time over that by hand", times["Trainer"] / times["by hand"], at_most=1.25)
+        for ours, theirs in ("Trainer", "by hand"), ("combined", "by hand, no donation"):
+            report(f"{ours}'s time over that {theirs}", times[ours] / times[theirs], at_most=1.25)
+    for ours in ("Trainer", "combined") if work.over_masked else ():
+        ratio = times[ours] / times["masked"]
+        report(f"{ours}'s time over the masked step's", ratio, at_most=work.over_masked)
     if work.flops:
         report("share of the FLOPs", flops["Trainer"] / flops["masked"], at_most=work.flops)
     if work.scratch:
@@ -261,6 +284,25 @@ def growth(rounds):
     times = side_by_side(rounds, **steps)
     print(f"table, tenfold growth: from {duration(times['x1'])} to {duration(times['x10'])}")
     report("ratio of the times", times["x10"] / times["x1"], at_most=1.25)
+
+
+def sweep(rounds, runs=16):
+    work = table()
+    params, rest = tfz.split(work.model, trainable=work.trainable)
+    loss, trained, frozen = work.by_hand
+
+    def step(loss, params, rest):
+        many = jax.tree.map(lambda x: jnp.stack([x] * runs), params)
+        args = many, rest, *work.batch
+        compiled = jax.jit(jax.vmap(jax.grad(loss), (0, None, None))).lower(*args).compile()
+        return functools.partial(compiled, *args)
+
+    steps = {"ours": step(tfz.combined(work.loss), params, rest), "hand": step(loss, trained, frozen)}
+    times = side_by_side(rounds, **steps)
+    print(f"table, a sweep of {runs} gradients under vmap: {duration(times['ours'])}")
+    report("time over that by hand", times["ours"] / times["hand"], at_most=1.25)
+    scratch = steps["ours"].func.memory_analysis().temp_size_in_bytes
+    report("scratch memory, in tables", scratch / work.model.nbytes, at_most=0.5)
 
 
 def report(what, figure, at_least=None, at_most=None):
@@ -286,6 +328,8 @@ def main():
             compare(name, work(), options.rounds)
     if any(word in "table, tenfold growth" for word in options.words):
         growth(options.rounds)
+    if any(word in "table, a sweep under vmap" for word in options.words):
+        sweep(options.rounds)
     print("\nXLA counts the FLOPs of a loop's body once, so those of the scan rows do not compare.")
 
 

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from treefreeze._jaxprs.rewrite.part import Part
+from treefreeze._trees.flatten import replaced
 
 # To blank a block copies the operand. Up to this many elements that costs less than avoiding it.
 _CHEAP_TO_COPY = 4096
@@ -75,41 +76,32 @@ def _result_type(*avals: Any, side: int, part: Part, **params: Any) -> Any:
 @_PRIMITIVE.def_impl
 def _product(*operands: Any, side: int, part: Part, on_mesh: bool = False, **params: Any) -> Any:
     dot = functools.partial(lax.dot_general_p.bind, **params)
-    summed = params["dimension_numbers"][0]
-    if not set(summed[side]) & set(part.cut_axes):
+    *labels, result = labels_of(params["dimension_numbers"], *(x.ndim for x in operands))
+    if all(labels[side][axis] in result for axis in part.cut_axes):
         return dot(*operands)
-    return lax.cond(
-        jnp.isfinite(part.take(operands[side])).all(),
-        dot,
-        functools.partial(_in_chunks, dot, summed, side, part, 1 if on_mesh else _CHUNKS),
-        *operands,
-    )
 
+    def blanked(array: Any) -> Any:
+        return dot(*replaced(operands, [side], [part.filled(array)]))
 
-def _in_chunks(dot: Any, summed: Any, side: int, part: Part, chunks: int, *operands: Any) -> Any:
-    """The product with the part blanked, in a small fraction of the operand's memory."""
-    axes = max(zip(*summed, strict=True), key=lambda axes: part.shape[axes[side]])
-    length = part.shape[axes[side]]
-    width = -(-length // chunks)
-    result = jax.eval_shape(dot, *operands)
-    wide = jnp.promote_types(result.dtype, jnp.float32)
+    def in_chunks(axis: int) -> Any:
+        length = part.shape[axis]
+        width, place = -(-length // _CHUNKS), result.index(labels[side][axis])
 
-    def add_chunk(index: Any, total: Any) -> Any:
-        start = jnp.minimum(index * width, length - width)  # the last one overlaps
-        is_new = start + lax.iota(start.dtype, width) >= index * width
+        def write(index: Any, total: Any) -> Any:
+            # Both of these move the last chunk back so that it fits.
+            chunk = lax.dynamic_slice_in_dim(operands[side], index * width, width, axis)
+            return lax.dynamic_update_slice_in_dim(total, blanked(chunk), index * width, place)
 
-        def chunk(array: Any, axis: Any) -> Any:
-            array = lax.dynamic_slice_in_dim(array, start, width, axis)
-            return jnp.where(lax.broadcast_in_dim(is_new, array.shape, [axis]), array, 0)
+        empty = jnp.zeros_like(jax.eval_shape(dot, *operands))
+        return lax.fori_loop(0, -(-length // width), write, empty)
 
-        pieces, mask = list(map(chunk, operands, axes)), part.mask()
-        if mask.shape[axes[side]] > 1:
-            mask = lax.dynamic_slice_in_dim(mask, start, width, axes[side])
-        pieces[side] = jnp.where(mask, 0, pieces[side])
-        return total + dot(*pieces).astype(wide)
-
-    total = lax.fori_loop(0, -(-length // width), add_chunk, jnp.zeros(result.shape, wide))
-    return total.astype(result.dtype)
+    # With no axis of its own to go along, the operand is no larger than the other one.
+    own = [axis for axis, label in enumerate(labels[side]) if label not in labels[1 - side]]
+    if own and not on_mesh:
+        careful = functools.partial(in_chunks, max(own, key=part.shape.__getitem__))
+    else:
+        careful = functools.partial(blanked, operands[side])
+    return lax.cond(jnp.isfinite(part.take(operands[side])).all(), lambda: dot(*operands), careful)
 
 
 def _lowering(context: Any, *operands: Any, **params: Any) -> Any:

@@ -97,7 +97,7 @@ def _tangent(value: Any, tangent: Any) -> Any:
     base, values = tangent.base.read(), tangent.values
     if base is None and values is None:
         return None
-    frozen = value.base.then(jnp.zeros_like) if base is None else Frozen.of(base)
+    frozen = value.base.then(jnp.zeros_like) if base is None else Frozen.of(value.part.filled(base))
     values = jnp.zeros_like(value.values) if values is None else values
     return value.changed(frozen, value.part, values)
 

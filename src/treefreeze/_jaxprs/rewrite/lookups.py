@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from treefreeze._elements.bits import choose
-from treefreeze._jaxprs.rewrite.part import Part, find, is_split
+from treefreeze._jaxprs.rewrite.part import Part, find
 from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
-from treefreeze._jaxprs.rewrite.values import AdaptedValue, Frozen, PatchedValue
+from treefreeze._jaxprs.rewrite.values import AdaptedValue, PatchedValue, add_update, multiply
 from treefreeze._jaxprs.walk import atom_shape
 
 _Mode = lax.GatherScatterMode
@@ -19,12 +20,12 @@ _Mode = lax.GatherScatterMode
 
 @rule(PatchedValue, "gather")
 def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
-    if not isinstance(x, PatchedValue):
+    if not isinstance(x, PatchedValue):  # It is the indices that are.
         return None
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     shape, indices = atom_shape(eqn.outvars[0]), rewriter.array(indices)
     listing, sources = _result_axes(eqn)
-    batches = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))  # noqa: B905
+    batches = _batches(numbers)
 
     # Along an axis that each slice spans, or a batch axis, the result is cut as the operand is.
     # Along one where each slice has a single place, that place is renumbered.
@@ -35,8 +36,6 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
         return None
     gives = part.moved(shape, shared)
     old = apply(eqn, [x.base.read(), indices])
-    if not old.size:
-        return old
 
     starts = _signed(part.moved(indices.shape, batches).take(indices))
     columns, found = list(jnp.unstack(starts, axis=-1)), []
@@ -77,8 +76,12 @@ def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Any, Any]]:
     implicit = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     listing = [axis for axis in result if axis not in numbers.offset_dims]
     sources = dict(zip(numbers.offset_dims, (a for a in operand if a not in implicit), strict=True))
-    batches = zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    return listing, sources | {listing[index_axis]: axis for index_axis, axis in batches}
+    return listing, sources | {listing[own]: axis for own, axis in _batches(numbers).items()}
+
+
+def _batches(numbers: Any) -> dict[Any, Any]:
+    """For each batch axis of a gather's indices, that of its operand."""
+    return dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
 
 
 def _signed(indices: Any) -> Any:
@@ -90,32 +93,37 @@ def _signed(indices: Any) -> Any:
 
 
 @rule(AdaptedValue, "gather")
-def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
+def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: AdaptedValue, indices: Any) -> Any:
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     indices = rewriter.array(indices)
     old = apply(eqn, [x.base.read(), indices])
-    if not old.size or is_split(jax.typeof(old).sharding):
-        return None
-    listing, _ = _result_axes(eqn)
+    factors = [_gather_factor(eqn, factor, indices) for factor in x.arrays]
+    if eqn.params["mode"] == _Mode.CLIP:
+        return add_update(old, multiply(*factors))
+    starts = _signed(indices)
+    lasts = np.array([x.shape[axis] - widths[axis] for axis in numbers.start_index_map])
+    inside = ((starts >= 0) & (starts <= lax.expand_dims(lasts, range(starts.ndim - 1)))).all(-1)
+    inside = lax.expand_dims(inside, numbers.offset_dims)
+    # Out of range there is the fill value; or, for a broken promise, a value with no gradient.
+    update = multiply(*factors)
+    outside = 0 if eqn.params["mode"] == _Mode.FILL_OR_DROP else lax.stop_gradient(update)
+    return add_update(old, jnp.where(inside, update, outside))
 
-    def gather(factor: Any) -> Any:
-        """A factor's slices, with length 1 along the result's axes where they do not vary."""
-        varying = [axis for axis, length in enumerate(factor.shape[1:]) if length > 1]
-        indexed = (*numbers.start_index_map, *numbers.operand_batching_dims)
-        if not set(indexed) & set(varying):
-            sizes = list(map(min, widths, factor.shape[1:]))
-            window = lax.slice(factor, [0] * factor.ndim, [len(factor), *sizes])
-            kept = [n for axis, n in enumerate(sizes) if axis not in implicit]
-            return lax.expand_dims(window.reshape(len(factor), *kept), [a + 1 for a in listing])
-        # An axis that is indexed keeps its length, so that the same indices are out of range.
-        lengths = [x.shape[a] if a in indexed else n for a, n in enumerate(factor.shape[1:])]
-        sizes = tuple(map(min, widths, lengths))
-        fill = {"fill_value": 0} if eqn.params["mode"] == _Mode.FILL_OR_DROP else {}
-        spread = jnp.broadcast_to(factor, (len(factor), *lengths))
-        return jax.vmap(lambda f: apply(eqn, [f, indices], slice_sizes=sizes, **fill))(spread)
 
-    implicit = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    return x.changed(Frozen.of(old), Part(old.shape), *map(gather, x.arrays)).dense()
+def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
+    """A factor's slices, with length 1 along the axes of the result where they do not vary."""
+    numbers, shape = eqn.params["dimension_numbers"], atom_shape(eqn.invars[0])
+    indexed = (*numbers.start_index_map, *numbers.operand_batching_dims)
+    sizes = tuple(map(min, eqn.params["slice_sizes"], factor.shape[1:]))
+    if all(factor.shape[axis + 1] == 1 for axis in indexed):
+        window = lax.slice(factor, [0] * factor.ndim, [len(factor), *sizes])
+        implicit = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        window = lax.squeeze(window, [axis + 1 for axis in implicit])
+        return lax.expand_dims(window, [axis + 1 for axis in _result_axes(eqn)[0]])
+    batches = numbers.operand_batching_dims
+    lengths = [shape[a] if a in batches else n for a, n in enumerate(factor.shape[1:])]
+    gather = functools.partial(lax.gather, dimension_numbers=numbers, slice_sizes=sizes, mode="clip")
+    return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
 @rule((PatchedValue, AdaptedValue), "dynamic_slice")
@@ -124,26 +132,19 @@ def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> A
     base = x.base.then(lambda array: apply(eqn, [array, *starts]))
     sliding = [axis for axis, width in enumerate(widths) if width < x.shape[axis]]
     part = Part(widths, x.part.widened(sliding).lines)
-    if not part.size:
-        return base
-
-    def window(array: Any, axis: int, own_axis: int) -> Any:
-        if array.shape[own_axis] == 1:
-            return array
-        start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
-        return lax.dynamic_slice_in_dim(array, start, widths[axis], own_axis)
 
     arrays, hits = list(x.arrays), []
     for axis in sliding:
+        start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
+        window = functools.partial(lax.dynamic_slice_in_dim, slice_size=widths[axis])
         if isinstance(x, AdaptedValue):
-            arrays = [window(factor, axis, axis + 1) for factor in arrays]
+            arrays = [window(f, start, axis=axis + 1) if f.shape[axis + 1] > 1 else f for f in arrays]
         elif axis in x.part.cut_axes:
-            start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
             found, places = find(start + lax.iota(start.dtype, widths[axis]), x.part.lines[axis])
             arrays = [jnp.take(arrays[0], places, axis, mode="clip")]
             hits.append(lax.broadcast_in_dim(found, part.packed_shape, [axis]))
         else:
-            arrays = [window(arrays[0], axis, axis)]
+            arrays = [window(arrays[0], start, axis=axis)]
     if hits:
         arrays = [choose(functools.reduce(jnp.logical_and, hits), *arrays, part.take(base.read()))]
     return x.changed(base, part, *arrays)

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from treefreeze._jaxprs.rewrite.axes import applied_later
 from treefreeze._jaxprs.rewrite.elementwise import RETYPINGS, base_of, mixed
 from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rule
-from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen
+from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, wider
 from treefreeze._jaxprs.walk import atom_shape
 
 
@@ -54,7 +54,7 @@ def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         if not fitting:
             return None
         factor = factors[fitting[-1]]
-        dtype = jnp.promote_types(factor.dtype, jnp.result_type(rewriter.array(other)))
+        dtype = wider(factor, rewriter.array(other))
         scale = jnp.asarray(rewriter.array(other), dtype).reshape(lengths)
         factors = [each.astype(dtype) for each in factors]
         factors[fitting[-1]] = (lax.mul if name == "mul" else lax.div)(factor.astype(dtype), scale)

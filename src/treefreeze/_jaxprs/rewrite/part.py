@@ -29,6 +29,9 @@ class Part:
         pairs = zip([None] * len(shape) if lines is None else lines, shape, strict=True)
         self.lines: tuple[Line, ...] = tuple(_simplest(line, length) for line, length in pairs)
 
+    def __repr__(self) -> str:
+        return f"Part({self.packed_shape} of {self.shape})"
+
     @property
     def cut_axes(self) -> list[int]:
         return [axis for axis, line in enumerate(self.lines) if line is not None]

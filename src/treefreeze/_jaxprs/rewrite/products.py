@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from treefreeze._jaxprs.rewrite.contraction import Labelled, contract, labels_of, skipping_dot
 from treefreeze._jaxprs.rewrite.part import Part, is_split
 from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
-from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue
+from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue, add_update, wider
 from treefreeze._jaxprs.walk import atom_shape, is_inexact
 
 
@@ -35,6 +35,7 @@ def _pair(own: Any, other: Any, side: int) -> list[Any]:
 def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     side = 1 if isinstance(operands[1], Composite) else 0
     w, x = operands[side], operands[1 - side]
+    x = x if isinstance(x, Composite) else jnp.asarray(rewriter.array(x))
     if isinstance(w, AdaptedValue):
         product = functools.partial(_adapted_dot, eqn, side, w)
     else:
@@ -42,7 +43,7 @@ def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         product = functools.partial(_patched_dot, eqn, side, w, plain)
     if isinstance(x, Composite):
         return rewriter.call(eqn, product, x)
-    return product(rewriter.array(x))
+    return product(x)
 
 
 def _labels(eqn: JaxprEqn, side: int) -> tuple[list[Any], list[Any], list[Any]]:
@@ -104,7 +105,7 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
         varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
         lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
         factors.append(Labelled(lax.squeeze(factor, lone), ["rank", *varying]))
-    dtype = jnp.promote_types(jnp.promote_types(x.dtype, old.dtype), factors[0].array.dtype)
+    dtype = wider(x, old, *w.arrays)
     lengths = dict(zip([*own, *others], [*w.shape, *x.shape], strict=True))
     new = Labelled(x.astype(dtype), others)
 
@@ -122,7 +123,7 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
         wide = Labelled(factor.array.astype(dtype), factor.labels)
         new = Labelled(_einsum(eqn, new, wide, labels, result), labels)
     missing = [axis for axis, label in enumerate(result) if label not in present]
-    return (old.astype(dtype) + lax.expand_dims(new.array, missing)).astype(old.dtype)
+    return add_update(old, lax.expand_dims(new.array, missing))
 
 
 def _einsum(eqn: JaxprEqn, left: Labelled, right: Labelled, labels: Any, result: Any) -> Any:
@@ -147,7 +148,7 @@ def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Any, w: Any) -> Any:
     if eqn.params["feature_group_count"] > 1:
         return None
     convolve = _patched_convolution if isinstance(w, PatchedValue) else _adapted_convolution
-    return convolve(eqn, rewriter.array(x), w)
+    return convolve(eqn, jnp.asarray(rewriter.array(x)), w)
 
 
 def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
@@ -172,10 +173,10 @@ def _adapted_convolution(eqn: JaxprEqn, x: Any, w: AdaptedValue) -> Any:
     if eqn.params.get("out_sharding") is not None:
         return None
     old = w.base.use(lambda base: apply(eqn, [x, base]))
-    dtype = jnp.promote_types(old.dtype, down.dtype)
+    dtype = wider(old, down)
     shape = [len(down) if axis == outputs else length for axis, length in enumerate(w.shape)]
     kernel = jnp.broadcast_to(jnp.swapaxes(down, 0, outputs + 1)[0], shape)
     narrow = apply(eqn, [x.astype(dtype), kernel.astype(dtype)], preferred_element_type=None)
     up = up.reshape(len(up), -1).astype(dtype)
     new = jnp.tensordot(narrow, up, (feature, 0), precision=eqn.params["precision"])
-    return (old.astype(dtype) + jnp.moveaxis(new, -1, feature)).astype(old.dtype)
+    return add_update(old, jnp.moveaxis(new, -1, feature))

@@ -16,6 +16,7 @@ from treefreeze._jaxprs.source import locate
 from treefreeze._jaxprs.walk import (
     PLAIN_CALLS,
     ClosedJaxpr,
+    atom_shape,
     bind,
     evaluate,
     is_plain_array,
@@ -121,6 +122,8 @@ class Rewriter:
         return results
 
     def _by_rule(self, eqn: JaxprEqn, operands: list[Any], rule: Any) -> list[Any]:
+        if all(0 in atom_shape(var) for var in eqn.outvars) and eqn.outvars and not eqn.effects:
+            return bind(eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands])
         if rule and all(map(_is_ordinary, [*eqn.invars, *eqn.outvars])):
             with source_of(eqn), eqn.ctx.manager:
                 results = rule(self, eqn, *operands)

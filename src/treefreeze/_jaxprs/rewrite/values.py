@@ -109,10 +109,19 @@ class AdaptedValue(Composite):
     """
 
     def dense(self) -> Any:
-        base = self.base.read()
-        product = multiply(*self.arrays)
-        dtype = jnp.promote_types(base.dtype, product.dtype)
-        return (base.astype(dtype) + product.astype(dtype)).astype(base.dtype)
+        return add_update(self.base.read(), multiply(*self.arrays))
+
+
+def wider(*arrays: Any) -> Any:
+    """The dtype that holds all of these, even if the user's code forbids promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+def add_update(old: Any, update: Any) -> Any:
+    """A sum that is rounded once, to the dtype of `old`."""
+    dtype = wider(old, update)
+    return (old.astype(dtype) + update.astype(dtype)).astype(old.dtype)
 
 
 def multiply(down: Any, up: Any) -> Any:
