@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
@@ -14,8 +14,9 @@ from treefreeze._files.filling import Part, Parts, fill, misfits, uncovered
 from treefreeze._files.sources import Source, Stored
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import concrete, resolve
-from treefreeze._trees.containers import shared_variables
-from treefreeze._trees.outline import Outline
+from treefreeze._trees.containers import is_mutable_leaf, shared_variables
+from treefreeze._trees.outline import Outline, segments
+from treefreeze._trees.roles import Role, remedies
 
 _Tree = TypeVar("_Tree")
 _Rename = Callable[[str], str | None]
@@ -105,6 +106,7 @@ def load(
         outline = Outline(like)
         aliases, unflatten = shared_variables(like)
         picks = concrete(outline, resolve(outline, only, aliases))
+        _check_fillable(outline, picks, stored_as)
         matches = names.match(outline, stored_as)
         wanted = {
             name: at for name, at in matches.items() if any(picks[p] is not False for p in at)
@@ -144,6 +146,14 @@ def _blank(stored: Stored) -> Any:
     if stored.region:
         return jax.ShapeDtypeStruct(stored.region.shape, abstract.dtype)
     return "unreadable" if abstract is None else abstract
+
+
+def _check_fillable(outline: Outline, picks: Sequence[Pick], stored: Collection[str]) -> None:
+    for name, leaf, pick in zip(outline.names, outline.leaves, picks, strict=True):
+        if pick is not False and is_mutable_leaf(leaf):
+            own = segments(name)
+            if any(segments(each)[: len(own)] == own for each in stored):
+                raise TypeError(f"Cannot load into {quoted(name)}. {remedies([Role.MUTABLE])[0]}")
 
 
 def _check_whole(file: Any, outline: Outline, parts: Parts, picks: Sequence[Pick]) -> None:

@@ -15,7 +15,7 @@ from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
 from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._trees import leaves
-from treefreeze._trees.containers import shared_variables
+from treefreeze._trees.containers import is_mutable_leaf, shared_variables
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
 from treefreeze._trees.roles import Role, remedies, roles
@@ -59,7 +59,7 @@ def save(
     _check_metadata(metadata)
     outline = Outline(tree)
     picks = concrete(outline, resolve(outline, spec))
-    _warn_of_hidden_arrays(outline, None if spec is is_array_like else picks)
+    _check_for_hidden_arrays(outline, None if spec is is_array_like else picks)
     aliases, _ = shared_variables(tree)
     entries, regions, ties, written = {}, {}, {}, {}
     for position, name in enumerate(file_names(outline)):
@@ -100,13 +100,17 @@ def _check_metadata(metadata: Any) -> None:
             )
 
 
-def _warn_of_hidden_arrays(outline: Outline, picks: list[Pick] | None) -> None:
-    hidden = [
-        quoted(outline.names[position])
-        for position, role in enumerate(roles(outline))
-        if role is Role.OPAQUE
-        and (picks is None or picks[position] is not False)
-        and not leaves.is_array_like(outline.leaves[position])
-    ]
-    if hidden:
-        warn(f"The arrays inside {listed(hidden)} are not saved. {remedies([Role.OPAQUE])[0]}")
+def _check_for_hidden_arrays(outline: Outline, picks: list[Pick] | None) -> None:
+    mutable, opaque = [], []
+    for position, (leaf, role) in enumerate(zip(outline.leaves, roles(outline), strict=True)):
+        if (picks is None or picks[position] is not False) and not leaves.is_array_like(leaf):
+            if is_mutable_leaf(leaf):
+                mutable.append(quoted(outline.names[position]))
+            elif role is Role.OPAQUE:
+                opaque.append(quoted(outline.names[position]))
+    if mutable:
+        raise TypeError(
+            f"Cannot save the arrays inside {listed(mutable)}. {remedies([Role.MUTABLE])[0]}"
+        )
+    if opaque:
+        warn(f"The arrays inside {listed(opaque)} are not saved. {remedies([Role.OPAQUE])[0]}")

@@ -21,6 +21,11 @@ def assert_frozen(before: PyTree, after: PyTree, spec: SpecLike = True) -> None:
 
     So a NaN equals itself, and `-0.0` does not equal `0.0`.
 
+    Args:
+        before: The tree as it was.
+        after: A tree of the same structure.
+        spec: A spec for what must not have changed, such as `~trainer.selection`.
+
     Raises:
         AssertionError: It names each leaf that differs, in how many elements and by how much.
 

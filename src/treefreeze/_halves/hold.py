@@ -23,6 +23,13 @@ _Tree = TypeVar("_Tree")
 def stop_gradient(tree: _Tree, spec: SpecLike = True) -> _Tree:
     """The same values, with the selected part a constant to every order and in both modes.
 
+    Args:
+        tree: Any tree, inside a function that is differentiated.
+        spec: A spec for the leaves or elements that get no gradient. Its masks may be traced.
+
+    Returns:
+        A tree like `tree`.
+
     Examples:
         >>> jax.grad(lambda x: tfz.stop_gradient(x, tfz.index[0]).sum())(jnp.ones(3)).tolist()
         [0.0, 1.0, 1.0]
@@ -46,7 +53,10 @@ def pin(tree: _Tree, values: PyTree, spec: SpecLike) -> _Tree:
     Args:
         tree: Any tree.
         values: A tree of the same structure and shapes, or one scalar for all selected numbers.
-        spec: What to replace.
+        spec: A spec for the leaves or elements to replace. Its masks may be traced.
+
+    Returns:
+        A new tree like `tree`.
 
     Examples:
         >>> tfz.pin(jnp.ones(4), 0.0, tfz.index[[0, -1]]).tolist()

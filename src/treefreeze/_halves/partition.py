@@ -27,9 +27,12 @@ def partition(
 
     Args:
         pytree: Any tree.
-        filter_spec: What to select.
+        filter_spec: A spec for what to select, such as a path pattern or a predicate on a leaf.
         replace: What stands in the holes.
         is_leaf: Subtrees for which this is `True` count as leaves.
+
+    Returns:
+        The selected half and the rest, which `combine` joins again.
 
     Examples:
         >>> tfz.partition({"depth": 3, "scale": 2.0}, tfz.is_parameter)
@@ -47,6 +50,16 @@ def filter(
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> PyTree:
     """The first half of `partition`, or with `inverse=True` its second.
+
+    Args:
+        pytree: Any tree.
+        filter_spec: A spec for what to select, such as a path pattern or a predicate on a leaf.
+        inverse: Keep what is not selected.
+        replace: What stands in the holes.
+        is_leaf: Subtrees for which this is `True` count as leaves.
+
+    Returns:
+        A tree with the structure of `pytree`, and holes for what is left out.
 
     Examples:
         >>> tfz.filter({"a": 1.0, "b": 2.0}, "a")
@@ -86,6 +99,13 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     At each place the first leaf that is not `None` wins. The result is differentiable in both
     halves.
 
+    Args:
+        *pytrees: Trees of one structure, in which `None` may stand for a whole subtree.
+        is_leaf: Subtrees for which this is `True` count as leaves.
+
+    Returns:
+        One tree, with the holes filled.
+
     Raises:
         ValueError: The trees differ in structure, or half of a packed leaf has no counterpart.
 
@@ -98,11 +118,16 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
         raise TypeError("combine() needs at least one tree.")
     stop = _is_hole_or_half if is_leaf is None else lambda x: _is_hole_or_half(x) or is_leaf(x)
     outline = Outline(pytrees[0], stop)
+    emptied: list[Any] = []
     others = [
-        outline.counterparts(tree, f"pytrees[{i}]", same_statics=True)
+        outline.counterparts(tree, f"pytrees[{i}]", same_statics=True, emptied=emptied)
         for i, tree in enumerate(pytrees)
         if i
     ]
+    if ids := set(map(id, emptied)):
+        nodes, treedef = flatten(pytrees[0], lambda x: id(x) in ids or stop(x))
+        first = treedef.unflatten([None if id(node) in ids else node for node in nodes])
+        return combine(first, *pytrees[1:], is_leaf=is_leaf)
     merged: list[Any] = []
     try:
         merged.extend(map(_merge, outline.leaves, *others))

@@ -18,15 +18,27 @@ from treefreeze._trees.outline import Outline
 _Tree = TypeVar("_Tree")
 
 
+class NotANumberError(TypeError, ValueError):
+    """A leaf or its update is not a number. Code written for Equinox catches a `TypeError`."""
+
+
 def apply_updates(model: _Tree, updates: PyTree) -> _Tree:
     """Add `updates` to `model`, keeping its dtypes.
 
     A leaf whose update is `None` stays the same object. An element whose update is zero keeps its
     bits, even `-0.0` or a subnormal, and the result is still differentiable in that update.
 
+    Args:
+        model: Any tree.
+        updates: A tree of the same structure, such as an optimiser gives. `None` may stand for a
+            leaf or for a whole subtree.
+
+    Returns:
+        A new tree like `model`.
+
     Raises:
         ValueError: An update is neither a scalar nor of its leaf's shape, or the leaf's dtype
-            cannot hold it.
+            cannot hold it. If either is not a number, the error is also a `TypeError`.
 
     Examples:
         >>> tfz.apply_updates({"c": 2.0, "d": 1}, {"c": -0.5, "d": None})
@@ -39,7 +51,8 @@ def apply_updates(model: _Tree, updates: PyTree) -> _Tree:
         if is_no_update(update) or (leaves.is_key(leaf) and _is_boolean(update)):
             result.append(leaf)
         elif problem := _problem(leaf, update):
-            raise ValueError(
+            are_numbers = leaves.is_numeric(leaf) and leaves.is_numeric(update)
+            raise (ValueError if are_numbers else NotANumberError)(
                 f"Cannot add an update of {leaves.describe(update)} to "
                 f"{quoted(outline.names[len(result)])}, which is {leaves.describe(leaf)}: "
                 f"{problem}."

@@ -165,12 +165,21 @@ def filter_jit(
         trace: A spec for Python numbers to trace as well, over the arguments by parameter name.
         **jit_kwargs: Passed to `jax.jit`.
 
+    Returns:
+        A function with the same arguments and results, and a `lower` method as in `jax.jit`.
+
     Examples:
         >>> @tfz.filter_jit(trace="lr")
         ... def decay(model, lr):
         ...     return {**model, "w": model["w"] * (1 - lr)}
         >>> decay({"act": "relu", "w": jnp.ones(2)}, lr=0.5)
         {'act': 'relu', 'w': Array([0.5, 0.5], dtype=float32)}
+
+        `jax.export` takes only `jax.jit` of a function of arrays, so close over the rest:
+
+        >>> of_arrays = jax.jit(lambda w: decay({"act": "relu", "w": w}, 0.5)["w"])
+        >>> jax.export.export(of_arrays)(jnp.ones(2)).call(jnp.ones(2)).tolist()
+        [0.5, 0.5]
     """
     if donate not in DONATIONS:
         raise ValueError(

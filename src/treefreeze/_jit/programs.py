@@ -1,17 +1,21 @@
 """Finding the compiled program for a call, and saying so when there are too many."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
+import jax
 import jax.tree_util as jtu
+import numpy as np
 
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._jit.statics import Layout, layout_of
 from treefreeze._specs.spec import Spec
-from treefreeze._transforms.arguments import Call, leaf_names, traced_numbers
-from treefreeze._trees.flatten import TreeDef, flatten, replaced
+from treefreeze._transforms.arguments import Call, by_name, leaf_names, traced_numbers
+from treefreeze._trees.flatten import PyTree, TreeDef, flatten, replaced, static_data
 from treefreeze._trees.leaves import describe, is_array, is_number
+from treefreeze._trees.outline import Outline
 
 _Program = TypeVar("_Program")
 
@@ -26,7 +30,9 @@ class Template:
     def __init__(self, leaves: Sequence[Any], treedef: TreeDef, layout: Layout) -> None:
         self.treedef = treedef
         self.traced = layout.traced
-        self._statics = replaced(leaves, self.traced, [None] * len(self.traced))
+        statics = replaced(leaves, self.traced, [None] * len(self.traced))
+        # A new shape is traced later, when the caller may have changed an array of strings.
+        self._statics = [x.copy() if isinstance(x, np.ndarray) else x for x in statics]
 
     def leaves(self, arrays: Sequence[Any]) -> list[Any]:
         return replaced(self._statics, self.traced, arrays)
@@ -61,7 +67,11 @@ class Programs(Generic[_Program]):
         leaves, treedef = jtu.default_registry.flatten(call) if self._is_large else flatten(call)
         layout, numbers = layout_of(leaves), ()
         if self._trace is not None:
-            if (numbers := self._numbers.get((treedef, layout.key))) is None:
+            try:
+                numbers = self._numbers.get((treedef, layout.key))
+            except ValueError:
+                refuse_static_array(by_name(fun, call))
+            if numbers is None:
                 numbers = self._numbers[treedef, layout.key] = traced_numbers(
                     fun, call, self._trace
                 )
@@ -75,6 +85,8 @@ class Programs(Generic[_Program]):
             program = self._programs.get(key)
         except TypeError:
             refuse_unhashable(layout, leaves, leaf_names(fun, call))
+        except ValueError:
+            refuse_static_array(by_name(fun, call))
         if program is None:
             self._count_compilation(fun, call, key, layout, leaves)
             self._is_large = treedef.num_nodes > _MAX_GUARDED
@@ -91,7 +103,8 @@ class Programs(Generic[_Program]):
             values = self._values[hash(key[:2]), position]
             if len(values) < _WARN_AT:
                 values.add(value)
-                restless += [position] * (len(values) == _WARN_AT)
+                if len(values) == _WARN_AT:
+                    restless.append(position)
         names = leaf_names(fun, call) if restless else []
         if restless := [position for position in restless if names[position] not in self._blamed]:
             self._blamed.update(names[position] for position in restless)
@@ -106,6 +119,42 @@ class Programs(Generic[_Program]):
                 f"{_WARN_AT}th time, because {listed([quoted(names[p]) for p in restless])} is "
                 f"static and keeps changing. {remedy}"
             )
+
+
+def refuse_static_array(tree: PyTree) -> NoReturn:
+    """Call while handling a `ValueError` from comparing structures, to name the field."""
+    for node in reversed(list(Outline(tree).root.walk())):
+        if node.children is not None and (arrays := _arrays_in(static_data(node.value))):
+            fields = [
+                name
+                for name, value in _fields(node.value).items()
+                if any(id(array) in arrays for array in flatten(value)[0])
+                and not any(child.value is value for child in node.children)
+            ]
+            field = f"{node.name}.{fields[0]}" if fields else node.name
+            raise ValueError(
+                f"{quoted(field)} has an array in a static field of {type(node.value).__name__}, "
+                "and static fields must compare with ==. Make it an ordinary field, and freeze it "
+                "if it must not train; or make it a tuple."
+            ) from None
+    raise
+
+
+def _fields(container: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(container):
+        return {f.name: getattr(container, f.name, None) for f in dataclasses.fields(container)}
+    return dict(getattr(container, "__dict__", {}))
+
+
+def _arrays_in(data: Any, depth: int = 4) -> set[int]:
+    """The `id` of each array in static data, which a library may wrap in objects of its own."""
+    found = set()
+    for leaf in flatten(data)[0]:
+        if isinstance(leaf, np.ndarray | jax.Array):
+            found.add(id(leaf))
+        elif depth and not callable(leaf):
+            found |= _arrays_in(_fields(leaf), depth - 1)
+    return found
 
 
 def refuse_unhashable(layout: Layout, leaves: Sequence[Any], names: Sequence[str]) -> NoReturn:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from treefreeze._jit.programs import Programs, refuse_unhashable
+from treefreeze._jit.programs import Programs, refuse_static_array, refuse_unhashable
 from treefreeze._jit.statics import layout_of
 from treefreeze._specs.spec import Spec
 from treefreeze._trees.flatten import flatten
@@ -30,6 +30,8 @@ def programs_of(
         programs = _SHARED.get(key)
     except TypeError:
         refuse_unhashable(layout, leaves, Outline({"fun": fun}).names)
+    except ValueError:
+        refuse_static_array({"fun": fun})
     if programs is None:
         if len(_SHARED) >= _MAX_SHARED:
             _SHARED.pop(next(iter(_SHARED)), None)

@@ -191,11 +191,12 @@ def instance(*types: type | UnionType, optional: bool = False) -> Spec:
 class At(Locator):
     def _find(self, target: Any, query: Query) -> Iterable[int]:
         # Equal or identical leaves cannot be told apart, so the getter gets none of them.
-        placeholders = map(_Placeholder, range(len(query.outline.leaves)))
+        # Plain objects, as in JAX's own transforms, are what every container takes for leaves.
+        placeholders = {object(): position for position in range(len(query.outline.leaves))}
         try:
-            stack = [target(query.outline.treedef.unflatten(placeholders))]
+            stack = [target(query.outline.treedef.unflatten(list(placeholders)))]
         except (AttributeError, LookupError, TypeError) as error:
-            if isinstance(error, TypeError) or type(getattr(error, "obj", None)) is _Placeholder:
+            if isinstance(error, TypeError) or type(getattr(error, "obj", None)) is object:
                 advice = "It sees a placeholder for each leaf; for elements, add `& index[...]`."
             elif self.optional:
                 return
@@ -207,8 +208,8 @@ class At(Locator):
             raise self._no_match(repr(self), problem, query) from error
         while stack:
             value = stack.pop()
-            if isinstance(value, _Placeholder):
-                yield value.position
+            if type(value) is object and value in placeholders:
+                yield placeholders[value]
             elif isinstance(value, Iterator):
                 stack.extend(value)
             elif (pairs := children(value)) is not None:
@@ -222,11 +223,6 @@ class At(Locator):
 
     def __repr__(self) -> str:
         return self._call("at")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Placeholder:
-    position: int
 
 
 def at(getter: Callable[[Any], Any], *, optional: bool = False) -> Spec:

@@ -130,9 +130,9 @@ is_inexact_array_like: Final[Kind] = Kind(leaves.is_inexact_array_like)
 """Inexact arrays, and Python's `float` and `complex`."""
 
 is_parameter: Final[Spec] = _IsParameter()
-"""All that can train: inexact arrays and Python floats or complex numbers, with two exceptions.
+"""All that can train: inexact arrays and Python floats or complex numbers, with exceptions.
 
 Python numbers inside an `equinox.Module` are hyperparameters, such as `Dropout.p`. And state is
 not a parameter: `equinox.nn.State` and `StateIndex`, NNX variables other than `Param`, and
-linen's `batch_stats` and `cache` beside `params`.
+linen's `batch_stats` and `cache` beside `params`. Nor is anything in a `paramax.NonTrainable`.
 """

@@ -1,5 +1,6 @@
 """Resolving specs against a tree. No code after this looks inside a spec."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from treefreeze._specs.predicates import is_parameter, roles_in
 from treefreeze._specs.prefix import Branch, Prefix
 from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._specs.spec import Query, Spec
+from treefreeze._trees.containers import would_train
 from treefreeze._trees.flatten import IsLeaf, PyTree
 from treefreeze._trees.leaves import describe, is_traced
 from treefreeze._trees.outline import Outline
@@ -86,6 +88,7 @@ def resolve_trainable(
     query = Query(outline, range(len(outline.leaves)), aliases=aliases or {})
     picks = _answer((is_parameter & trainable) - frozen, query)
     if not allow_empty:
+        _check_nothing_is_hidden(~frozen & trainable, query)
         _check_patterns_reach_parameters(trainable, query)
         if all(pick is False for pick in picks):
             raise SelectionError(f"Nothing to train: {_why_nothing(trainable, frozen, query)}")
@@ -123,6 +126,21 @@ def _settle(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
     return picks
 
 
+def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
+    """A parameter that JAX cannot see would silently stay as it is."""
+    leaves = query.outline.leaves
+    mutable = [p for p, role in enumerate(roles_in(query)) if role is Role.MUTABLE]
+    hidden = [position for position in mutable if would_train(leaves[position])]
+    picks: list[Draft] = [True] * len(hidden)
+    with contextlib.suppress(AttributeError, TypeError):  # a predicate that expects an array
+        picks = spec._pick(query.about(hidden)) if hidden else []
+    if wanted := [p for p, pick in zip(hidden, picks, strict=True) if pick is not False]:
+        raise SelectionError(
+            f"Cannot train all that is asked for: {_explain_leaves(wanted, query)}\n  Or name it "
+            "in `frozen`."
+        )
+
+
 def _check_patterns_reach_parameters(trainable: Spec, query: Query) -> None:
     roles = roles_in(query)
     for term, positive in trainable._terms():
@@ -146,7 +164,8 @@ def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
     if any(pick is not False for pick in picks):
         return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
     parameters = [quoted(outline.names[p]) for p in query.positions if roles[p] is Role.PARAMETER]
-    others = [p for p in query.positions if roles[p] in (Role.HYPERPARAMETER, Role.OPAQUE)]
+    near = (Role.HYPERPARAMETER, Role.OPAQUE, Role.MUTABLE, Role.NON_TRAINABLE)
+    others = [p for p in query.positions if roles[p] in near]
     note = f"\n  Not one: {_explain_leaves(others, query)}" if others else ""
     return (
         f"trainable={trainable!r} selects no element of a parameter. The parameters are "

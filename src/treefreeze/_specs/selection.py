@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from treefreeze._elements.picks import Draft, Pick, fingerprint
@@ -52,16 +53,16 @@ class Selection(Spec):
         ends = [
             (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
             for node in root.walk()
-            if node.value is None or node.children is None
+            if _is_hole(node) or node.children is None
         ]
         # By its name alone, a hole at "a" would also stand for a neighbour called "a.b".
         absent = collections.Counter(self._names)
-        absent.subtract(name for name, node in ends if node.value is not None)
+        absent.subtract(name for name, node in ends if not _is_hole(node))
         picks: list[Pick] = []
         holes: list[str] = []
         own = 0  # the first of this selection's leaves that is not yet accounted for
         for name, node in ends:
-            if node.value is None:
+            if _is_hole(node):
                 while own < len(self._names) and _is_at_or_under(missing := self._names[own], name):
                     if absent[missing] <= 0:
                         break
@@ -143,6 +144,12 @@ def picked_size(shape: Shape | None, pick: Pick) -> int:
     if isinstance(pick, Region):
         return pick.size
     return size_of(shape) if pick else 0
+
+
+def _is_hole(node: Node) -> bool:
+    # A container that sorts its fields, as Distrax's do, loses the children that are holes.
+    is_emptied = not node.positions and not isinstance(node.value, Mapping | list | tuple)
+    return node.value is None or is_emptied
 
 
 def _is_at_or_under(name: str, ancestor: str) -> bool:

@@ -1,6 +1,7 @@
 """A call's arguments as a tree that is keyed by parameter name, for specs and for messages."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,8 +49,14 @@ def traced_numbers(fun: Callable[..., Any], call: Call, spec: Spec) -> tuple[int
 
 def _positions(fun: Callable[..., Any], call: Call, named: dict[str, Any]) -> list[int]:
     """For each leaf of `named`, its position among the call's leaves; -1 if it is not there."""
-    leaves, treedef = flatten(call)
-    passed = by_name(fun, treedef.unflatten(range(len(leaves))))
+    # Lists stand in for the arguments: a container need not accept numbers for its leaves.
+    counter = itertools.count()
+
+    def numbered(argument: Any) -> list[int]:
+        return [next(counter) for _ in flatten(argument)[0]]
+
+    args = tuple(map(numbered, call[0]))
+    passed = by_name(fun, (args, {name: numbered(call[1][name]) for name in sorted(call[1])}))
     return [
         position
         for name, value in sorted(named.items())

@@ -1,6 +1,6 @@
-"""All that the library knows about the containers of Equinox, Flax NNX, linen and Haiku.
+"""All that the library knows about the containers of Equinox, Flax, Haiku and paramax.
 
-Flax is looked up in `sys.modules`: if the user has not imported it, no tree holds its types.
+A library is looked up in `sys.modules`: if the user has not imported it, no tree holds its types.
 """
 
 import functools
@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 
-from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trees.flatten import PyTree, TreeDef, flatten, is_container
+from treefreeze._trees.leaves import is_inexact_array
 
 LINEN_PARAMETERS = "params"
 LINEN_STATISTICS = "batch_stats"
@@ -71,6 +73,33 @@ def write_variable(variable: Any, value: Any) -> None:
     variable.set_raw_value(value)
 
 
+def is_mutable_leaf(leaf: Any) -> bool:
+    """Whether this leaf keeps its arrays out of JAX's sight, in order to change them in place.
+
+    So do a `jax.Ref`, a hijax variable, and an `nnx.Module` with `pytree=False`.
+    """
+    # A hijax variable only claims to be an instance of `Variable`.
+    return isinstance(leaf, (jax.Ref, *_nnx_types("Variable", "Pytree")))
+
+
+def would_train(leaf: Any) -> bool:
+    """Whether a mutable leaf holds what would otherwise be a parameter."""
+    if isinstance(leaf, jax.Ref):
+        return is_inexact_array(jax.ShapeDtypeStruct((), leaf.dtype))
+    nodes = [leaf] if isinstance(leaf, _nnx_types("Variable")) else _graph_nodes(leaf)
+    return any(isinstance(node, _nnx_types("Param")) or is_inexact_array(node) for node in nodes)
+
+
+def _graph_nodes(module: Any) -> list[Any]:
+    return [node for _, node in sys.modules["flax.nnx"].iter_graph(module)]
+
+
+def is_non_trainable(value: Any) -> bool:
+    """Whether this is paramax's mark on a frozen subtree."""
+    paramax = sys.modules.get("paramax")
+    return paramax is not None and issubclass(type(value), paramax.NonTrainable)
+
+
 def holds_hyperparameters(value: Any) -> bool:
     """Whether the Python numbers under this container are settings, such as `Dropout.p`."""
     return isinstance(value, eqx.Module)
@@ -107,26 +136,58 @@ def layer_address(segments: Sequence[str]) -> tuple[str, ...]:
 
 
 def shared_variables(tree: PyTree) -> tuple[dict[int, int], Callable[[Sequence[Any]], PyTree]]:
-    """Find the NNX variables that stand at several places in a tree.
+    """Find the NNX variables and submodules that stand at several places in a tree.
 
     Returns:
         A map from each later position of a shared leaf to its first; and an `unflatten` that,
-        unlike JAX's, puts one and the same variable at all of its places.
+        unlike JAX's, puts one and the same object at all of its places.
     """
-    units, outer = flatten(tree, is_nnx_variable)
-    first: dict[int, int] = {}
+    treedef = flatten(tree)[1]
+    if not (shared := _shared_nnx_objects(tree)):
+        return {}, treedef.unflatten
     aliases: dict[int, int] = {}
-    plan, position = [], 0
-    for unit in units:
-        inner = flatten(unit)[1]
-        start = first.setdefault(id(unit), position) if is_nnx_variable(unit) else position
-        if start != position:
-            aliases.update({position + k: start + k for k in range(inner.num_leaves)})
-        plan.append((start, start + inner.num_leaves, inner))
-        position += inner.num_leaves
+    # Each shared object, and last the tree, as its structure and its children. A child is a
+    # position among the leaves, followed by the objects that are built before it.
+    steps: list[tuple[TreeDef, list[int]]] = []
+    seen: dict[int, tuple[range, int]] = {}
+
+    def visit(node: Any, start: int) -> tuple[range, int]:
+        units, structure = flatten(node, lambda x: x is not node and id(x) in shared)
+        sources, position = [], start
+        for unit in units:
+            if id(unit) not in shared:
+                first, source = range(position, position + 1), position
+            elif id(unit) not in seen:
+                first, source = seen[id(unit)] = visit(unit, position)
+            else:
+                first, source = seen[id(unit)]
+                aliases.update({p: aliases.get(q, q) for p, q in enumerate(first, position)})
+            sources.append(source)
+            position += len(first)
+        steps.append((structure, sources))
+        return range(start, position), treedef.num_leaves + len(steps) - 1
 
     def unflatten(leaves: Sequence[Any]) -> PyTree:
-        built = {unit: unit[2].unflatten(leaves[unit[0] : unit[1]]) for unit in plan}
-        return outer.unflatten([built[unit] for unit in plan])
+        built = list(leaves)
+        for structure, sources in steps:
+            built.append(structure.unflatten([built[source] for source in sources]))
+        return built[-1]
 
-    return aliases, unflatten if aliases else flatten(tree)[1].unflatten
+    visit(tree, 0)
+    shared.clear()  # `visit` refers to itself, and would keep these until the next collection
+    return aliases, unflatten
+
+
+def _shared_nnx_objects(tree: PyTree) -> dict[int, Any]:
+    """The NNX containers that stand at several places in a tree with no cycle, by `id`."""
+    seen: dict[int, Any] = {}
+    shared: dict[int, Any] = {}
+
+    def is_repeat(node: Any) -> bool:
+        if is_nnx_object(node) and is_container(node):
+            (shared if id(node) in seen else seen)[id(node)] = node
+        return id(node) in shared
+
+    if "flax.nnx" in sys.modules:
+        jax.tree.leaves(tree, is_repeat)
+    return shared

@@ -136,13 +136,22 @@ class Outline:
             return None
         return Outline(self.tree, self.is_leaf, boxes=True)
 
-    def counterparts(self, other: PyTree, what: str, *, same_statics: bool = False) -> list[Any]:
+    def counterparts(
+        self,
+        other: PyTree,
+        what: str,
+        *,
+        same_statics: bool = False,
+        emptied: list[Any] | None = None,
+    ) -> list[Any]:
         """For each leaf, what `other` holds in its place; `None` where `other` has a hole.
 
         Args:
             other: A tree of the same structure.
             what: The name of `other`, for the error.
             same_statics: Also refuse containers whose static fields differ.
+            emptied: Collects this tree's containers that differ from those of `other` only for
+                having been emptied. Without it they are refused.
         """
         try:
             return self.treedef.flatten_up_to(other)
@@ -150,17 +159,50 @@ class Outline:
             pass  # JAX also refuses a hole above the leaves, and a dict for a FrozenDict
         found = [None] * len(self.leaves)
         stack = [(self.root, other)]
-        try:
-            while stack:
-                node, value = stack.pop()
-                if node.children is None:
-                    found[node.start] = value
-                elif value is not None:
-                    pairs = children(value) or []
-                    below = node.children_like(type(value), [key_value(key) for key, _ in pairs])
-                    if same_statics and _statics_differ(node.value, value):
-                        raise Mismatch(f"at {quoted(node.name)} its static fields differ")
-                    stack.extend(zip(below, (child for _, child in pairs), strict=True))
-        except Mismatch as mismatch:
-            raise ValueError(f"`{what}` must have the tree's structure, but {mismatch}.") from None
+        while stack:
+            node, value = stack.pop()
+            if node.children is None:
+                found[node.start] = value
+            elif value is not None:
+                try:
+                    stack.extend(_paired_children(node, value, same_statics))
+                except Mismatch as mismatch:
+                    if emptied is not None and _is_emptied(node.value, value):
+                        emptied.append(node.value)
+                    elif not _is_emptied(value, node.value):
+                        raise ValueError(
+                            f"`{what}` must have the tree's structure, but {mismatch}."
+                            + _note_on_sorting(node.value)
+                        ) from None
         return found
+
+
+def _paired_children(node: Node, value: Any, same_statics: bool) -> list[tuple[Node, Any]]:
+    pairs = children(value) or []
+    below = node.children_like(type(value), [key_value(key) for key, _ in pairs])
+    if same_statics and _statics_differ(node.value, value):
+        raise Mismatch(f"at {quoted(node.name)} its static fields differ")
+    return list(zip(below, (child for _, child in pairs), strict=True))
+
+
+def _without_leaves(container: Any) -> Any:
+    treedef = flatten(container)[1]
+    return treedef.unflatten([None] * treedef.num_leaves)
+
+
+def _is_emptied(hollow: Any, full: Any) -> bool:
+    """Whether `hollow` is `full` with a hole for each leaf.
+
+    That changes the very structure of a container that sorts its fields into arrays and static
+    values each time it is flattened, as Distrax's do.
+    """
+    return type(hollow) is type(full) and flatten(hollow)[1] == flatten(_without_leaves(full))[1]
+
+
+def _note_on_sorting(container: Any) -> str:
+    if len(children(container) or ()) == len(children(_without_leaves(container)) or ()):
+        return ""
+    return (
+        f" A {type(container).__name__} changes its structure when it has holes, so select all of "
+        "it or none, or build it inside the loss from plain arrays."
+    )

@@ -21,6 +21,8 @@ class Role(enum.Enum):
     BOOLEAN = "a boolean"
     KEY = "a PRNG key"
     OPAQUE = "an unregistered container of arrays"
+    NON_TRAINABLE = "marked as NonTrainable"
+    MUTABLE = "a mutable object whose arrays JAX cannot see"
     OTHER = "not a number"
 
 
@@ -28,6 +30,11 @@ _REMEDIES = {
     Role.STATE: "Layers update their own state; to train it, make it an ordinary parameter.",
     Role.HYPERPARAMETER: "To train a module's float, make it an array: jnp.asarray(value).",
     Role.INTEGER: "An integer has no gradient; to train it, make it a float.",
+    Role.NON_TRAINABLE: "To train it, take it out of its paramax.NonTrainable.",
+    Role.MUTABLE: (
+        "For an nnx.Module with pytree=False, use the state from nnx.split(model); make NNX "
+        "variables without hijax or ref; and for a jax.Ref, use its value, ref[...]."
+    ),
     Role.OPAQUE: (
         "JAX cannot see inside an unregistered class; register it, as with "
         "jax.tree_util.register_dataclass, or use a plain dict."
@@ -43,15 +50,18 @@ def remedies(found: Iterable[Role]) -> list[str]:
 def roles(outline: Outline) -> list[Role]:
     """The role of each leaf."""
     result = []
-    stack = [(outline.root, None, False, False)]
+    stack: list[Any] = [(outline.root, None, None, False)]
     while stack:
-        node, parent, in_state, in_module = stack.pop()
-        in_state = in_state or containers.is_state(node.value, node.label, parent)
+        node, parent, inherited, in_module = stack.pop()
+        if inherited is None and containers.is_state(node.value, node.label, parent):
+            inherited = Role.STATE
         if node.children is None:
-            result.append(Role.STATE if in_state else _own_role(node.value, in_module))
+            result.append(inherited or _own_role(node.value, in_module))
         else:
+            if inherited is None and containers.is_non_trainable(node.value):
+                inherited = Role.NON_TRAINABLE
             in_module = in_module or containers.holds_hyperparameters(node.value)
-            stack.extend((child, node.value, in_state, in_module) for child in node.children[::-1])
+            stack.extend((child, node.value, inherited, in_module) for child in node.children[::-1])
     return result
 
 
@@ -66,6 +76,8 @@ def _own_role(leaf: Any, in_module: bool) -> Role:
         return Role.HYPERPARAMETER if in_module else Role.PARAMETER
     if isinstance(leaf, int):
         return Role.BOOLEAN if isinstance(leaf, bool) else Role.INTEGER
+    if containers.is_mutable_leaf(leaf):
+        return Role.MUTABLE
     return Role.OPAQUE if _hides_parameters(leaf) else Role.OTHER
 
 
