@@ -219,3 +219,10 @@ def test_a_static_array_of_strings_is_traced_with_the_value_that_was_passed():
     labels[0] = "b"
     assert first(np.array(["a"]), jnp.ones(2)) == "a"
     assert first(labels, jnp.ones(2)) == "b"
+
+
+def test_a_function_under_filter_jit_is_exported_inside_jax_jit():
+    scaled = tfz.filter_jit(lambda model, x: model["act"](model["w"] * x))
+    of_arrays = jax.jit(lambda w, x: scaled({"act": jnp.abs, "w": w}, x))
+    exported = jax.export.export(of_arrays)(jnp.ones(2), jnp.ones(2))
+    assert exported.call(jnp.array([-1.0, 2.0]), jnp.full(2, 3.0)).tolist() == [3, 6]
