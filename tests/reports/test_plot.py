@@ -120,3 +120,27 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
 def test_importing_the_library_does_not_import_matplotlib():
     program = "import sys, treefreeze; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_bars_show_ties_and_low_rank_factors_and_name_their_rules():
+    tree = {"a": jnp.ones(4), "b": jnp.ones(4), "gain": jnp.ones(4), "w": jnp.ones((6, 6))}
+    via = [
+        tfz.tied("a", "b"),
+        tfz.tied("gain", scalar=True),
+        tfz.low_rank("w", 1, in_axis=0, key=jax.random.key(0)),
+    ]
+    figure = tfz.plot(tree, via=via)
+    shares, sizes = figure.axes
+    widths = {bars.get_label(): [bar.get_width() for bar in bars] for bars in shares.containers}
+    assert widths == {
+        "trainable": [1, 0, 0.25, 0.25],
+        "tied to another": [0, 1, 0.75, 0],
+        "frozen": [0, 0, 0, 0.75],
+    }
+    assert [text.get_text() for text in sizes.get_yticklabels()] == [
+        "all 4, tied",
+        'tied to "a"',
+        "1 of 4, tied(scalar)",
+        "12 of 48, low_rank(1)",
+    ]
+    assert figure.get_suptitle().startswith("17 of 53 ")

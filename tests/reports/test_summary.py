@@ -204,3 +204,80 @@ def test_a_notebook_that_keeps_a_summary_does_not_keep_the_model():
     del w
     gc.collect()
     assert (alive(), report.trainable) == (None, 3)
+
+
+KEY = jax.random.key(0)
+
+
+def test_low_rank_factors_count_beside_their_frozen_matrix():
+    tree = {"b": abstract(8), "stack": abstract(6, 16, 8), "w": abstract(16, 8)}
+    layers = tfz.path("stack") & tfz.index[4:]
+    via = [
+        tfz.low_rank(["b", "w"], 2, in_axis=-2, key=KEY),
+        tfz.low_rank(layers, 1, in_axis=-2, key=KEY, stacked=1),
+    ]
+    report = tfz.summary(tree, trainable=layers | ["b", "w"], via=via)
+    assert (report.trainable, report.frozen) == (8 + 2 * 24 + 2 * 24, 7 * 16 * 8)
+    assert [row["via"] for row in table(report).values()] == ["", "low_rank(1)", "low_rank(2)"]
+    assert table(report)["stack"]["why not all"] == "only [4:, :, :]; rest not selected"
+    assert "via" not in table(tfz.summary(tree))["w"]
+    assert tfz.summary(tree, trainable=False, via=via).trainable == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "counts", "reason"),
+    [
+        ({}, (30, 0), ""),
+        ({"frozen": "head"}, (0, 30), "frozen"),
+        (
+            {"trainable": tfz.path("head") & tfz.index[-1]},
+            (3, 27),
+            "only [9, :]; rest not selected",
+        ),
+    ],
+)
+def test_a_tie_counts_once_whether_or_not_it_trains(options, counts, reason):
+    tree = dict.fromkeys(["embed", "head"], jnp.ones((10, 3)))
+    report = tfz.summary(tree, via=tfz.tied("embed", "head"), **options)
+    assert (report.trainable, report.frozen) == counts
+    assert [row["why not all"] for row in table(report).values()] == [reason, 'tied to "embed"']
+    assert "Note" not in str(report)
+
+
+def test_each_rule_is_shown_with_the_elements_that_it_governs():
+    tree = {"noise": 1.0, "peaks": jnp.ones((3, 3))}
+    peaks = tfz.path("peaks")
+    via = [
+        tfz.tied(peaks & tfz.index[:, 2], scalar=True),
+        tfz.bounded(peaks, 0),
+        tfz.bounded(peaks & np.eye(3, dtype=bool), high=np.arange(1, 4)),
+        tfz.mapped("noise", jnp.exp, jnp.log),
+    ]
+    options = {"frozen": peaks & tfz.index[0, 1], "via": via}
+    report = tfz.summary(tree, **options)
+    assert (report.trainable, report.frozen) == (1 + 6, 1)
+    assert report.trainable == tfz.ravel(tree, **options)[0].size
+    assert [row["via"] for row in table(report).values()] == [
+        "mapped(exp)",
+        "tied(scalar) at [:, 2], bounded(0, inf), bounded(-inf, ...) at 3 elements",
+    ]
+    assert table(report)["peaks"]["why not all"] == "rest frozen or tied"
+
+
+def test_layers_share_a_row_only_under_the_same_rules():
+    report = tfz.summary([1.0] * 6, via=tfz.bounded("{4,5}", 0, 2), max_rows=3)
+    rules = {name: row["via"] for name, row in table(report).items()}
+    assert rules == {"{0..3}": "", "{4,5}": "bounded(0, 2)"}
+
+
+def test_a_rule_on_either_name_of_a_shared_nnx_variable_counts_once():
+    model = dict.fromkeys(["embed", "head"], nnx.Param(jnp.ones((10, 4))))
+    report = tfz.summary(model, via=tfz.low_rank("head", 1, in_axis=0, key=KEY))
+    assert (report.trainable, report.frozen) == (14, 40)
+
+
+def test_a_rule_that_does_not_fit_is_an_error():
+    with pytest.raises(tfz.SelectionError, match=r"In bounded.*wieght"):
+        tfz.summary({"weight": 1.0}, via=tfz.bounded("wieght", 0))
+    with pytest.raises(TypeError, match="`via` takes a rule"):
+        tfz.summary({"weight": 1.0}, via="weight")

@@ -25,18 +25,19 @@ class Row:
         parts: The pieces of the row's name. Each but the last ends in a separator.
         entries: The leaves.
         rows: For a subtree, the rows that were folded into it. Otherwise its leaves are alike.
-        size: The sum over its leaves, as are `trainable` and `frozen`.
+        size: The sum over its leaves, as are `trainable`, `frozen` and `followers`.
     """
 
     def __init__(
         self, parts: tuple[str, ...], entries: list[Entry], rows: Sequence[Any] = ()
     ) -> None:
         self.parts, self.entries, self.rows = parts, entries, rows
-        self.size = self.trainable = self.frozen = 0
+        self.size = self.trainable = self.frozen = self.followers = 0
         for entry in entries:
             self.size += entry.size
             self.trainable += entry.trainable
             self.frozen += entry.frozen
+            self.followers += entry.followers
 
     @property
     def name(self) -> str:
@@ -51,12 +52,20 @@ class Row:
     def reason(self) -> str:
         # Frozen parameters matter more than the functions and counters among them.
         entries = [entry for entry in self.entries if entry.frozen] or self.entries
-        reasons = list(dict.fromkeys(entry.reason for entry in entries if entry.reason))
-        text = ", ".join(reasons[:2]) + (", ..." if len(reasons) > 2 else "")
+        text = _first_few([entry.reason for entry in entries])
         if not (text and self.trainable):
             return text
         index = "" if self.rows else index_text(entries[0].pick)
         return f"only {index}; rest {text}" if index else f"rest {text}"
+
+    @property
+    def rules(self) -> str:
+        return _first_few([entry.rules for entry in self.entries])
+
+
+def _first_few(texts: list[str]) -> str:
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    return ", ".join(distinct[:2]) + (", ..." if len(distinct) > 2 else "")
 
 
 def fold(entries: list[Entry], max_rows: int | None) -> list[Row]:
@@ -85,7 +94,7 @@ def _merge_repeats(entries: list[Entry]) -> list[Row]:
         leaf = entry.leaf
         kind = (leaf.dtype, leaf.shape) if leaves.is_array(leaf) else type(leaf)
         picked = entry.trainable, index_text(entry.pick)
-        groups[template, kind, entry.reason, picked].append((numbers, entry))
+        groups[template, kind, entry.reason, entry.rules, picked].append((numbers, entry))
         seen[template].append(numbers)
     rows = []
     everything = {template: _slots(numbers) for template, numbers in seen.items()}

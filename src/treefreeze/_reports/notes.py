@@ -61,16 +61,17 @@ def _repeated_arrays(entries: list[Entry]) -> Iterator[str]:
         yield (
             f"The same array stands at {'; another at '.join(shown)}"
             + (f"; and {more:,} other arrays are repeated too" if more else "")
-            + ". JAX sees separate leaves, which drift apart in training. To tie them, use "
-            "equinox.nn.Shared, or keep one and use it twice."
+            + ". JAX sees separate leaves, which drift apart in training. To tie them, pass "
+            "via=tied(...), use equinox.nn.Shared, or keep one and use it twice."
         )
 
 
 def _ties(entries: list[Entry]) -> Iterator[str]:
-    if tied := [entry for entry in entries if entry.tied and entry.role is Role.PARAMETER]:
+    if tied := [entry for entry in entries if entry.is_alias and entry.role is Role.PARAMETER]:
         yield (
-            f"A tied variable is counted once, as Trainer trains it: {_names(tied)}. Other "
-            "functions see a leaf at each place; give them the state from nnx.split."
+            f"A tied variable is counted once, as split, ravel and Trainer train it: "
+            f"{_names(tied)}. filter_grad and filter_optimizer see a leaf at each place; give "
+            "them the state from nnx.split."
         )
 
 
@@ -80,5 +81,4 @@ def _hidden(entries: list[Entry]) -> Iterator[str]:
 
 
 def _names(entries: list[Entry]) -> str:
-
     return listed([quoted(entry.name) for entry in entries], 2)

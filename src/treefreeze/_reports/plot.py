@@ -7,12 +7,15 @@ import numpy as np
 
 from treefreeze._elements.picks import fingerprint
 from treefreeze._elements.region import Region
+from treefreeze._errors import listed
 from treefreeze._reports.census import Entry, census, headline, index_text
 from treefreeze._reports.folding import Row, fold
 from treefreeze._reports.thumbnail import fold_point, thumbnail
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._split.rule import Via
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import Shape
+from treefreeze._trees.roles import Role
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +24,12 @@ else:
 
 # Orange and blue differ for colour-blind readers, and these two also differ in lightness.
 _TRAINABLE, _FROZEN, _SIZE = "#d95f02", "#bcd4e6", "#777777"
-_LEGEND = {"trainable": _TRAINABLE, "frozen": _FROZEN, "not a parameter": "#e2e2e2"}
+_LEGEND = {
+    "trainable": _TRAINABLE,
+    "tied to another": "#5e4fa2",
+    "frozen": _FROZEN,
+    "not a parameter": "#e2e2e2",
+}
 _THINNEST = 0.015  # of a bar, so that 8 rows in 50,000 still show
 # A name is the user's text, even if it has dollar signs.
 _LITERAL = {"parse_math": False, "usetex": False}
@@ -33,6 +41,7 @@ def plot(
     *,
     trainable: SpecLike = True,
     frozen: SpecLike = False,
+    via: Via = (),
     max_rows: int | None = 40,
 ) -> Figure:
     """Draw what `summary` lists: a bar for each row, and an image of each elementwise mask.
@@ -42,9 +51,13 @@ def plot(
 
     Args:
         tree: Any tree. It may be abstract.
-        trainable: What to train.
-        frozen: What to leave out of that.
-        max_rows: As in `summary`.
+        trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
+            a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        via: A rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list of them. Each bar is
+            labelled with its rules, and low-rank factors stand beside their frozen matrix.
+        max_rows: With more leaves than this, repeated layers share a bar, and then whole
+            subtrees do. `None` draws every leaf.
 
     Returns:
         A pyplot figure, to show or to save.
@@ -61,11 +74,12 @@ def plot(
         raise ImportError(
             "plot needs Matplotlib. Install the extra treefreeze[plot], or: pip install matplotlib"
         ) from error
-    entries = census(tree, trainable, frozen)
+    entries = census(tree, trainable, frozen, via)
     rows, masks = fold(entries, max_rows), _distinct_masks(entries)
     image_rows = math.ceil(min(len(masks), _MOST_IMAGES) / _IMAGES_ACROSS)
     heights = [1.45 + 0.24 * max(len(rows), 1), 2.7 * image_rows]
     width = 7 + 0.075 * max((len(_short(row.name)) for row in rows), default=0)
+    width += 0.065 * max((len(_short(row.rules)) for row in rows), default=0)
     figure = pyplot.figure(
         figsize=(width, sum(heights)), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.06)
     )
@@ -92,12 +106,15 @@ def _draw_bars(figure: Any, rows: list[Row]) -> None:
         axes.tick_params(axis="y", length=0)
         axes.spines[["left", "right", "top"]].set_visible(False)
     if shares.containers:
-        figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+        figure.legend(loc="outside lower center", ncols=len(_LEGEND), frameon=False, fontsize=9)
 
 
 def _draw_shares(axes: Any, rows: list[Row]) -> None:
-    counts = [[r.trainable, r.frozen, r.size - r.trainable - r.frozen] for r in rows]
-    widths = np.array(counts, float) / [[max(row.size, 1)] for row in rows]
+    def others(row: Row) -> int:
+        return sum(entry.size for entry in row.entries if entry.role is not Role.PARAMETER)
+
+    counts = np.array([[r.trainable, r.followers, r.frozen, others(r)] for r in rows], float)
+    widths = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     widths = np.where(widths > 0, np.maximum(widths, _THINNEST), 0)
     widths /= np.maximum(widths.sum(1, keepdims=True), 1)
     starts = widths.cumsum(1) - widths
@@ -123,13 +140,12 @@ def _draw_sizes(axes: Any, rows: list[Row]) -> None:
 
 
 def _count_text(row: Row) -> str:
-    if row.trainable:
-        return (
-            f"{row.trainable:,} of {row.size:,}"
-            if row.trainable < row.size
-            else f"all {row.size:,}"
-        )
-    return f"0 of {row.size:,}" if row.frozen else _short(row.reason, 40)
+    if not (row.trainable or row.frozen):
+        return _short(row.reason, 40)
+    # Low-rank factors add to a matrix's own elements.
+    total = max(row.size, row.trainable + row.frozen)
+    count = f"{row.trainable:,} of {total:,}" if row.trainable < total else f"all {total:,}"
+    return f"{count}, {_short(row.rules)}" if row.rules else count
 
 
 def _distinct_masks(entries: list[Entry]) -> list[tuple[Region, list[str]]]:
@@ -162,7 +178,7 @@ def _draw_masks(figure: Any, masks: list[tuple[Region, list[str]]], image_rows: 
             interpolation="nearest",
         )
         axes.set_box_aspect(np.clip(height / width, 0.2, 1))
-        name = _short(names[0] or "(root)", 32) + f" and {len(names) - 1:,} more" * (len(names) > 1)
+        name = listed([_short(names[0] or "(root)", 32), *names[1:]], 1)
         where = _short(index_text(region), 36) or f"{region.size:,} elements"
         axes.set_title(f"{name}\n{where}", fontsize=9, **_LITERAL)
         _label(axes.yaxis, region.shape, range(split))

@@ -9,6 +9,7 @@ from treefreeze._reports.census import census, headline, percent
 from treefreeze._reports.folding import Row, fold
 from treefreeze._reports.notes import notes
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._split.rule import Via
 from treefreeze._trees import leaves
 from treefreeze._trees.flatten import PyTree
 
@@ -19,6 +20,7 @@ _COLUMNS: dict[str, Any] = {
     "elements": "right",
     "trainable": "right",
     "of total": "right",
+    "via": "left",
     "why not all": "left",
 }
 _PARAGRAPH = textwrap.TextWrapper(
@@ -30,14 +32,21 @@ class Summary:
     """What `summary` returns. It shows as a table, and holds none of the tree's arrays.
 
     Attributes:
-        trainable: The number of parameter elements that train.
-        frozen: The number that do not. State, integers and other non-parameters count in neither.
+        trainable: How many free numbers train: the size of the `params` that `split` would give.
+        frozen: How many parameter elements stay as they are, as a matrix under `low_rank` does.
+            Tied elements count once. State, integers and other non-parameters count in neither.
     """
 
     def __init__(self, rows: list[Row], remarks: list[str]) -> None:
         self.trainable: int = sum(row.trainable for row in rows)
         self.frozen: int = sum(row.frozen for row in rows)
-        self._rows = [(_cells(row, self.trainable), bool(row.trainable)) for row in rows]
+        has_rules = any(row.rules for row in rows)
+        self._columns = {k: side for k, side in _COLUMNS.items() if k != "via" or has_rules}
+        cells = (_cells(row, self.trainable) for row in rows)
+        self._rows = [
+            ([own[heading] for heading in self._columns], bool(row.trainable))
+            for row, own in zip(rows, cells, strict=True)
+        ]
         self._notes = [f"Note: {remark}" for remark in remarks]
         self._totals = headline(self.trainable, self.frozen) + (
             f", leaving {self.frozen:,} frozen." if self.frozen else "."
@@ -46,17 +55,17 @@ class Summary:
     def __repr__(self) -> str:
         from treefreeze._reports.table import as_lines, table
 
-        lines = as_lines(table(_COLUMNS, self._rows, self._totals))
+        lines = as_lines(table(self._columns, self._rows, self._totals))
         return "\n".join([*lines, *map(_PARAGRAPH.fill, self._notes)])
 
     def __rich__(self) -> Any:
         from treefreeze._reports.table import table
 
-        return table(_COLUMNS, self._rows, self._totals, self._notes)
+        return table(self._columns, self._rows, self._totals, self._notes)
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Any, style: str = "") -> str:
-            pairs = zip(cells, _COLUMNS.values(), strict=True)
+            pairs = zip(cells, self._columns.values(), strict=True)
             return f'<tr style="{style}">{"".join(_element(tag, *pair) for pair in pairs)}</tr>'
 
         # Translucent colours suit light and dark themes alike.
@@ -69,7 +78,7 @@ class Summary:
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
             '<table style="border-collapse:collapse;font-variant-numeric:tabular-nums">'
-            f"<thead>{line('th', _COLUMNS)}</thead><tbody>\n{body}\n</tbody></table>\n"
+            f"<thead>{line('th', self._columns)}</thead><tbody>\n{body}\n</tbody></table>\n"
             f"{_element('p', self._totals, 'left')}{''.join(paragraphs)}</div>"
         )
 
@@ -79,6 +88,7 @@ def summary(
     *,
     trainable: SpecLike = True,
     frozen: SpecLike = False,
+    via: Via = (),
     max_rows: int | None = 40,
 ) -> Summary:
     """A table of what trains in a tree, and why the rest does not.
@@ -90,13 +100,20 @@ def summary(
 
     Args:
         tree: Any tree. It may be abstract.
-        trainable: What to train.
-        frozen: What to leave out of that.
+        trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
+            a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        via: A rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list of them. A column
+            then shows each leaf's rules. Starting values are not checked, as `split` checks them.
         max_rows: With more leaves than this, repeated layers share a row, and then whole
             subtrees do. `None` shows every leaf.
 
     Returns:
-        The table. Its `.trainable` and `.frozen` count parameter elements.
+        The table, a `Summary`. Its `.trainable` counts free numbers, so two low-rank factors in
+        place of their matrix, and tied elements once. Its `.frozen` counts what stays as it is.
+
+    Raises:
+        SelectionError: A spec does not fit the tree. To select nothing is no error here.
 
     Examples:
         >>> tree = {"bias": jnp.zeros(4), "steps": 0, "table": jnp.zeros((100, 4))}
@@ -108,11 +125,11 @@ def summary(
         table  (100, 4)  float32       400         32     88.9%  only [92:, :]; rest frozen
         36 of 404 parameter elements train (8.9%), leaving 368 frozen.
     """
-    entries = census(tree, trainable, frozen)
+    entries = census(tree, trainable, frozen, via)
     return Summary(fold(entries, max_rows), notes(entries))
 
 
-def _cells(row: Row, total: int) -> tuple[str, ...]:
+def _cells(row: Row, total: int) -> dict[str, str]:
     leaf = row.entries[0].leaf
     if row.rows:
         dtypes = {str(entry.leaf.dtype) for entry in row.entries if leaves.is_array(entry.leaf)}
@@ -129,15 +146,16 @@ def _cells(row: Row, total: int) -> tuple[str, ...]:
         )
         if len(row.entries) > 1:
             shape = f"{len(row.entries):,} x {shape}".rstrip()
-    return (
-        row.name,
-        shape,
-        dtype,
-        f"{row.size:,}" if row.size else "",
-        f"{row.trainable:,}" if row.trainable else "-",
-        percent(row.trainable, total) if row.trainable else "",
-        row.reason,
-    )
+    return {
+        "name": row.name,
+        "shape": shape,
+        "dtype": dtype,
+        "elements": f"{row.size:,}" if row.size else "",
+        "trainable": f"{row.trainable:,}" if row.trainable else "-",
+        "of total": percent(row.trainable, total) if row.trainable else "",
+        "via": row.rules,
+        "why not all": row.reason,
+    }
 
 
 def _element(tag: str, text: str, side: str) -> str:

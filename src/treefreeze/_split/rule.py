@@ -9,6 +9,7 @@ import numpy as np
 
 from treefreeze._elements.picks import Pick, flat_indices
 from treefreeze._errors import quoted
+from treefreeze._specs.selection import Selection, picks_of
 from treefreeze._specs.spec import Spec
 from treefreeze._trees.leaves import Shape
 
@@ -49,6 +50,15 @@ def as_rules(via: Any) -> tuple[Rule, ...]:
                 f"not {rule!r}. To choose what trains, use `trainable` and `frozen`."
             )
     return rules
+
+
+def reach_of(rule: Rule) -> list[tuple[Pick, ...]]:
+    """For each spec of a rule that a `Rest` keeps, what it reaches of each leaf."""
+    return [picks_of(spec) for spec in rule._specs if isinstance(spec, Selection)]
+
+
+def kind_of(rule: Rule) -> str:
+    return rule._kind()
 
 
 def element_name(name: str, shape: Shape, flat_index: Any) -> str:
