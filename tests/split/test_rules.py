@@ -40,7 +40,7 @@ def assert_equals_by_hand(params, rest, by_hand):
     [
         ((4, 3), -2, 0, np.s_[:], "ir,ro->io"),
         ((4, 3), -1, 0, np.s_[:], "ir,ro->oi"),
-        ((3, 4, 2), -1, 1, np.s_[[0, 2]], "lir,lro->loi"),
+        ((3, 4, 2), -1, 1, np.s_[::2], "lir,lro->loi"),
         ((2, 3, 4), (0, 1), 0, np.s_[:], "ir,ro->io"),
         ((4, 2, 3), (-1, -2), 0, np.s_[:], "ir,ro->oi"),
         ((2, 2, 3, 4), 2, 2, np.s_[1:], "leir,lero->leio"),
