@@ -47,7 +47,8 @@ from treefreeze._transforms.derivatives import (
 )
 from treefreeze._transforms.nan_safe import nan_safe
 
-__all__ = [
+from treefreeze._optimizers.groups import groups
+__all__ = ["groups",
     "Diagnosis",
     "Finding",
     "LowRank",

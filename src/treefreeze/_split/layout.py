@@ -13,9 +13,9 @@ from treefreeze._elements.region import Region
 from treefreeze._errors import listed, quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._specs.selection import Selection
-from treefreeze._split.low_rank import Factoring, LowRank
+from treefreeze._split.low_rank import Factoring, LowRank, LowRankRule
 from treefreeze._split.maps import Mapping
-from treefreeze._split.rule import Rule
+from treefreeze._split.rule import Rule, reach_of
 from treefreeze._split.ties import Sources
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import PyTree, flatten
@@ -186,6 +186,17 @@ class Layout:
         aliases = self.structure.aliases
         picks = (own.get(aliases.get(p, p), False) for p in range(len(self.names)))
         return [pick.on_host() if isinstance(pick, Region) else pick for pick in picks]
+
+    def adaptable(self) -> list[int]:
+        """The positions of the leaves that have low-rank factors whenever they train."""
+        reached = {
+            position
+            for rule in self.rules
+            if isinstance(rule, LowRankRule)
+            for position, pick in enumerate(reach_of(rule)[0])
+            if pick is not False and rule.adapts(self.structure.shapes[position])
+        }
+        return sorted(reached)
 
     def selection(self) -> Selection:
         return Selection(self.names, self.structure.shapes, tuple(self.picks()))

@@ -66,16 +66,19 @@ def to_model(rules: Sequence[Any], mappings: Sequence[Mapping], values: Any) -> 
 
 
 def from_model(
-    rule: MappedRule, pick: Pick, values: Any, name: str, shape: Shape, free: Pick
+    rule: MappedRule, pick: Pick, values: Any, unchecked: Pick, name: str, shape: Shape, free: Pick
 ) -> Any:
     """`values`, the `free` elements of a leaf, with `inverse` applied to those in `pick`."""
     start = take(pick, values)
     inverted = _same_shape(rule, "inverse", start, name)
     back = _same_shape(rule, "forward", inverted, name)
-    if not is_traced(back) and (wrong := _not_undone(rule, start, inverted, back)).any():
+    if is_traced(back):
+        return put(pick, values, inverted)
+    among_free = flat_indices(pick, values.shape)
+    wrong = _not_undone(rule, start, inverted, back).ravel()
+    if (wrong := wrong & ~np.isin(among_free, flat_indices(unchecked, values.shape))).any():
         place = int(np.argmax(wrong))
-        among_free = flat_indices(pick, packed_shape(free, shape))[place]
-        element = element_name(name, shape, flat_indices(free, shape)[among_free])
+        element = element_name(name, shape, flat_indices(free, shape)[among_free[place]])
         x, y, z = (on_host(array).flat[place] for array in (start, inverted, back))
         raise ValueError(
             f"{quoted(element)} starts at {x}, where the `inverse` of {rule!r} gives {y} and "

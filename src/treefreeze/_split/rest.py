@@ -8,52 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treefreeze._elements.composite import Adapted
 from treefreeze._halves import partition
 from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.rule import Rule
 from treefreeze._split.values import dense_leaves, limits_of, model_leaves
 from treefreeze._trees.flatten import PyTree, flatten, replaced
+from treefreeze._trees.skeleton import Skeleton
 from treefreeze._trees.leaves import NUMPY, is_array, is_traced
-
-
-class _Statics:
-    """A layout with its arrays taken out. Two are equal if they trace to the same program."""
-
-    def __init__(self, treedef: Any, leaves: list[Any], traced: list[int]) -> None:
-        self.treedef, self.leaves, self.traced = treedef, leaves, traced
-
-    @functools.cached_property
-    def _key(self) -> Any:
-        return self.treedef, tuple(self.traced), tuple(map(_static_key, self.leaves))
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Statics) and self._key == other._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __repr__(self) -> str:
-        return "..."
-
-
-def _static_key(leaf: Any) -> Any:
-    if isinstance(leaf, NUMPY) and not leaf.dtype.hasobject:
-        return leaf.shape, leaf.dtype, leaf.tobytes()
-    try:
-        hash(leaf)
-    except TypeError:
-        return id(leaf)
-    return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
 
 
 class _Flat(NamedTuple):
     leaves: Sequence[Any]
-    statics: _Statics
+    skeleton: Skeleton
 
 
 @jax.tree_util.register_pytree_node_class
@@ -100,8 +68,7 @@ class Rest:
     # Whichever of these two forms a `Rest` was made from, it gets the other when it needs it.
     @functools.cached_property
     def _layout(self) -> Layout:
-        leaves, statics = self._flat
-        return statics.treedef.unflatten(replaced(statics.leaves, statics.traced, leaves))
+        return self._flat.skeleton(self._flat.leaves)
 
     @functools.cached_property
     def _flat(self) -> _Flat:
@@ -111,16 +78,15 @@ class Rest:
         traced = [i for i, (p, leaf) in enumerate(kept) if is_array(leaf) or p in numbers]
         # Of the indices and the rules, what is still in NumPy is for the compiler to see.
         traced += [i for i in range(len(kept), len(leaves)) if isinstance(leaves[i], jax.Array)]
-        statics = _Statics(treedef, replaced(leaves, traced, [None] * len(traced)), traced)
-        return _Flat([leaves[i] for i in traced], statics)
+        return _Flat([leaves[i] for i in traced], Skeleton(treedef, leaves, traced))
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return self._flat
 
     @classmethod
-    def tree_unflatten(cls, statics: Any, leaves: Any) -> "Rest":
+    def tree_unflatten(cls, skeleton: Any, leaves: Any) -> "Rest":
         rest = object.__new__(cls)
-        rest._flat = _Flat(leaves, statics)
+        rest._flat = _Flat(leaves, skeleton)
         return rest
 
     def __reduce__(self) -> Any:
@@ -148,13 +114,14 @@ def composite_leaves(params: PyTree, rest: Rest) -> list[Any]:
     return model_leaves(layout, layout.arrays_of(params))
 
 
-def plain_leaves(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
-    """The leaves of the model that `combine` gives."""
-    leaves = dense_leaves(model_leaves(layout, arrays))
+def plain_leaves(layout: Layout, arrays: Sequence[Any], *, merge: bool = True) -> list[Any]:
+    """The leaves of the model that `combine` gives. Without `merge`, factors are left out."""
+    leaves = model_leaves(layout, arrays)
+    leaves = dense_leaves([x.base if isinstance(x, Adapted) and not merge else x for x in leaves])
     for leaf in layout.trained:
         # JAX trains a rounded copy of a float64 NumPy array, but the model keeps its dtype.
         values = leaves[leaf.position]
-        if values.dtype != leaf.dtype and not is_traced(values):
+        if is_array(values) and values.dtype != leaf.dtype and not is_traced(values):
             leaves[leaf.position] = np.asarray(values).astype(leaf.dtype)
     return leaves
 

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from treefreeze._elements.picks import Pick, take
 from treefreeze._specs.coerce import SpecLike
+from treefreeze._split.low_rank import LowRank
+from treefreeze._halves.packed import Packed
+from treefreeze._trees.serialization import register_with_flax
 from treefreeze._split.planning import plan, plan_picks
 from treefreeze._split.rest import Rest
 from treefreeze._split.rule import Via, as_rules
@@ -52,6 +55,7 @@ def split(
         (None, (8, 4), dtype('float32'))
         >>> tfz.assert_frozen(model, tfz.combine(params, rest))
     """
+    register_with_flax(Packed, LowRank)
     outline = Outline(model)
     layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
     return layout.as_params(initial_arrays(layout, outline.leaves)), Rest(layout)

@@ -1,7 +1,7 @@
 """From a model's leaves to the arrays of `params`, and back."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ from jax.sharding import NamedSharding
 from treefreeze._elements.bits import laid_out
 from treefreeze._elements.composite import Adapted, Patched
 from treefreeze._elements.dense_points import put_by_gather
-from treefreeze._elements.picks import Pick, packed_shape, take
+from treefreeze._elements.picks import Pick, packed_shape, take, within
 from treefreeze._elements.region import Block, Points, Region
 from treefreeze._specs.selection import picks_of
 from treefreeze._split import bounds, maps
 from treefreeze._split.layout import Layout, Trained
 from treefreeze._split.low_rank import initial_factors
-from treefreeze._split.rule import first_element
+from treefreeze._split.rule import first_element, reach_of
 from treefreeze._trees.leaves import as_strong_array, is_too_wide, is_traced, on_host
 
 
@@ -31,8 +31,14 @@ def packed(pick: Pick, leaf: Any) -> Any:
     return values
 
 
-def initial_arrays(layout: Layout, leaves: Sequence[Any]) -> list[Any]:
-    """The arrays of `params` for a model's leaves. It checks that they obey the rules."""
+def initial_arrays(
+    layout: Layout, leaves: Sequence[Any], known: Mapping[int, Pick] | None = None
+) -> list[Any]:
+    """The arrays of `params` for a model's leaves. It checks that they obey the rules.
+
+    `known` has, by position, free elements that the caller will overwrite. Training may have taken
+    those to where a map has no inverse.
+    """
     rules: Any = layout.rules
     free = {
         leaf.position: as_strong_array(packed(leaf.free, leaves[leaf.position])).astype(
@@ -57,7 +63,9 @@ def initial_arrays(layout: Layout, leaves: Sequence[Any]) -> list[Any]:
                 low, high = limits[position]
                 values = bounds.onto_limits(values, low, high, name, shape, dtype, leaf.free)
             for index, pick in leaf.mappings:
-                values = maps.from_model(rules[index], pick, values, name, shape, leaf.free)
+                skipped = within(leaf.free, (known or {}).get(position, False))
+                place = name, shape, leaf.free
+                values = maps.from_model(rules[index], pick, values, skipped, *place)
             arrays.append(values)
     return arrays
 
@@ -96,7 +104,7 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
 def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
     """By position, the low and high limits of the free elements of each leaf that has any."""
     rules = [rule for rule in layout.rules if isinstance(rule, bounds.BoundedRule)]
-    reaches = [picks_of(rule._specs[0]) for rule in rules]  # pyright: ignore[reportArgumentType]
+    reaches = [reach_of(rule)[0] for rule in rules]
     by_position = {leaf.position: leaf for leaf in layout.trained}
     limits: dict[int, Any] = {}
 
