@@ -10,6 +10,7 @@ from treefreeze._halves.partition import filter, partition
 from treefreeze._halves.updates import apply_updates
 from treefreeze._jit.jit import filter_jit
 from treefreeze._optimizers.filtered import filter_optimizer
+from treefreeze._optimizers.groups import groups
 from treefreeze._reports.diagnose import Diagnosis, Finding, diagnose
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import Summary, summary
@@ -47,8 +48,7 @@ from treefreeze._transforms.derivatives import (
 )
 from treefreeze._transforms.nan_safe import nan_safe
 
-from treefreeze._optimizers.groups import groups
-__all__ = ["groups",
+__all__ = [
     "Diagnosis",
     "Finding",
     "LowRank",
@@ -77,6 +77,7 @@ __all__ = ["groups",
     "filter_jit",
     "filter_optimizer",
     "filter_value_and_grad",
+    "groups",
     "index",
     "instance",
     "is_array",

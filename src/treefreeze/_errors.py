@@ -32,11 +32,11 @@ def listed(items: Sequence[str], limit: int = 5) -> str:
     return ", ".join(items[:limit]) + more
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that led here."""
     modules = filter(None, map(sys.modules.get, _LIBRARIES))
     folders = tuple(folder + os.sep for module in modules for folder in module.__path__)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith((*folders, "<@beartype")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,16 +11,24 @@ import jax.numpy as jnp
 import optax
 
 from treefreeze._elements.picks import Pick
-from treefreeze._elements.region import Region
-from treefreeze._errors import SelectionError, listed, quoted
-from treefreeze._halves.partition import combine, other_half, selected_half
+from treefreeze._elements.region import Block, Points, Region
+from treefreeze._errors import SelectionError, listed, quoted, warn
+from treefreeze._halves.packed import Packed
 from treefreeze._halves.updates import is_no_update
+from treefreeze._optimizers import calling
+from treefreeze._optimizers.calling import with_extra_args
+from treefreeze._optimizers.view import initialising
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete, resolve_trainable
-from treefreeze._specs.selection import Selection, selection_of
+from treefreeze._specs.selection import Selection, align, names_of, picks_of, shapes_of
+from treefreeze._split.layout import Layout
+from treefreeze._split.rest import Rest, combine, layout_of
+from treefreeze._split.split import split_picks
+from treefreeze._trees.containers import nnx_variables
 from treefreeze._trees.flatten import PyTree, TreeDef, replaced
 from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.serialization import register_with_flax, without_variables
 
 
 @jax.tree_util.register_dataclass
@@ -35,10 +44,12 @@ class _Carried:
 
     @classmethod
     def of(cls, selection: Selection, half: PyTree) -> "_Carried":
-        picks = selection._picks
+        picks = picks_of(selection)
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
-        return cls(regions, (selection._names, selection._shapes, wholes), jax.tree.structure(half))
+        return cls(
+            regions, (names_of(selection), shapes_of(selection), wholes), jax.tree.structure(half)
+        )
 
     def __reduce__(self) -> Any:
         # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
@@ -54,7 +65,7 @@ class _Carried:
         """A tree like the model, and the pick for each of its leaves."""
         outline = Outline(tree)
         try:
-            picks, holes = self.selection()._align(outline.root, skip_new=True)
+            picks, holes = align(self.selection(), outline.root, skip_new=True)
         except SelectionError as error:
             problem = str(error).splitlines()[0]
             raise SelectionError(
@@ -69,8 +80,15 @@ class _Carried:
         return outline, picks
 
     def half(self, outline: Outline, picks: list[Pick]) -> PyTree:
+        """The `params` of a tree like the model, in the structure that the inner state has."""
+        arrays = jax.tree.leaves(split_picks(outline, picks)[0])
         # A gradient may have one `None` for a whole frozen subtree; the state has them all.
-        return _as_arrays(self.structure.unflatten(jax.tree.leaves(selected_half(outline, picks))))
+        half = self.structure.unflatten(map(as_strong_array, arrays))
+        # `nnx.Optimizer` gives variables to `init`, and then strips them from everything.
+        return half if nnx_variables(outline.tree) else without_variables(half)
+
+    def of_gradient(self, gradient: PyTree) -> PyTree:
+        return self.half(*self.align(gradient, "`grad` values"))
 
 
 def _from_example(regions: tuple[Region, ...], rest: tuple[Any, ...], half: PyTree) -> _Carried:
@@ -85,7 +103,7 @@ class FilteredState(NamedTuple):
 
 
 def filter_optimizer(
-    optimizer: optax.GradientTransformation | optax.MultiSteps,
+    optimizer: calling.Optimizer,
     *,
     trainable: SpecLike = True,
     frozen: SpecLike = False,
@@ -94,13 +112,24 @@ def filter_optimizer(
 
     `init` takes the whole model and resolves the specs, once. `update` takes gradients from
     `filter_grad` or `jax.grad`. Its updates are `None` where the gradient is `None`, and zero
-    wherever else the model is frozen.
+    wherever else the model is frozen. So do not chain two of these: for an optimiser for each
+    part, pass `groups`.
 
-    The inner optimiser sees only `partition`'s selected half, so frozen values take no part in
-    decay, momentum, noise or clipping. One whose maths depends on a leaf's shape or norm
-    (adafactor, sm3, muon, lamb, lars) sees the packed array. The extra arguments `grad` and
-    `value_fn` are translated to that half, so `optax.lbfgs` works. Compute them with
-    `filter_value_and_grad`: `optax.value_and_grad_from_state` would find only a half.
+    The inner optimiser sees only the `params` of `split`, so frozen values take no part in decay,
+    momentum, noise or clipping. One whose maths depends on a leaf's shape or norm (adafactor, sm3,
+    muon, lamb, lars) sees the packed array. The extra arguments `grad`, `value_fn`, `obj_fn` and
+    `grad_fn` are translated, so `optax.lbfgs` works. Compute them with `filter_value_and_grad`.
+
+    It holds no float32 masters, so it warns of leaves that are narrower. Train those with `split`
+    or `Trainer`.
+
+    Args:
+        optimizer: An Optax optimiser, or `groups` of them.
+        trainable: A spec for what to train, among the parameters, as in `split`.
+        frozen: A spec for what to leave out of that.
+
+    Returns:
+        An Optax transformation of whole models.
 
     Examples:
         >>> model = {"decoder": jnp.ones(2), "encoder": jnp.ones(2)}
@@ -113,12 +142,18 @@ def filter_optimizer(
     """
     inner = with_extra_args(optimizer)
     trainable, frozen = as_spec(trainable), as_spec(frozen)
+    warned = False
 
     def init(params: PyTree) -> Any:
+        nonlocal warned
+        register_with_flax(_Carried, Block, Points, Packed)
         outline = Outline(params)
         picks = concrete(outline, resolve_trainable(outline, trainable, frozen))
-        half = _as_arrays(selected_half(outline, picks))
-        return FilteredState(inner.init(half), _Carried.of(selection_of(outline, picks), half))
+        half, rest = split_picks(outline, picks)
+        half, layout = jax.tree.map(as_strong_array, half), layout_of(rest)
+        warned = warned or _warn_of_narrow_leaves(layout)
+        with initialising(layout, jax.tree.leaves(half)):
+            return FilteredState(calling.init(inner, half), _Carried.of(layout.selection(), half))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         if not isinstance(state, FilteredState):
@@ -127,45 +162,70 @@ def filter_optimizer(
             )
         trained = state.trained
         grads, picks = trained.align(updates, "gradients")
+        _warn_if_chained(grads, (trainable, frozen))
         selected = None
         if params is not None:
             model = trained.align(params, "parameters")
             selected = trained.half(*model)
-            for name in extra_args.keys() & {"value_fn", "obj_fn"}:
-                extra_args[name] = _of_half(extra_args[name], other_half(*model))
+            for name in extra_args.keys() & {"value_fn", "obj_fn", "grad_fn"}:
+                finish = trained.of_gradient if name == "grad_fn" else None
+                extra_args[name] = _of_half(extra_args[name], split_picks(*model)[1], finish)
         if extra_args.get("grad") is not None:
-            extra_args["grad"] = trained.half(*trained.align(extra_args["grad"], "`grad` values"))
+            extra_args["grad"] = trained.of_gradient(extra_args["grad"])
         half = trained.half(grads, picks)
-        steps, inner_state = inner.update(half, state.inner_state, selected, **extra_args)
-        return _spread(steps, grads, picks), FilteredState(inner_state, trained)
+        steps, inner_state = calling.update(inner, half, state.inner_state, selected, **extra_args)
+        updates = _spread(steps, grads, picks)
+        _note_updates(updates, (trainable, frozen))
+        return updates, FilteredState(inner_state, trained)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def with_extra_args(optimizer: Any) -> Any:
-    if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
-        raise TypeError(
-            f"Expected an Optax optimiser, such as optax.adam(1e-3), not {optimizer!r}."
+def _warn_of_narrow_leaves(layout: Layout) -> bool:
+    narrow = [leaf for leaf in layout.trained if jnp.finfo(leaf.dtype).bits < 32]
+    if narrow:
+        warn(
+            f"{listed([quoted(layout.names[leaf.position]) for leaf in narrow])} will train in "
+            f"{narrow[0].dtype}, where small updates round away to nothing, because "
+            "filter_optimizer holds no float32 masters. Use `split` or `Trainer`, which do."
         )
-    return optax.with_extra_args_support(optimizer)
+    return bool(narrow)
 
 
-def _as_arrays(half: PyTree) -> PyTree:
-    return jax.tree.map(as_strong_array, half)
+# The last updates that any filter_optimizer gave: a weak reference to one, and that one's specs.
+_latest: list[Any] = [lambda: None, None]
 
 
-def _of_half(function: Callable[..., Any], rest: PyTree) -> Callable[..., Any]:
+def _note_updates(updates: PyTree, specs: Any) -> None:
+    if arrays := [leaf for leaf in jax.tree.leaves(updates) if isinstance(leaf, jax.Array)]:
+        _latest[:] = weakref.ref(arrays[0]), specs
+
+
+def _warn_if_chained(grads: Outline, specs: Any) -> None:
+    reference, others = _latest
+    given = reference()
+    if given is not None and any(leaf is given for leaf in grads.leaves) and others != specs:
+        warn(
+            "This filter_optimizer is chained after another that trains something else. Each "
+            "zeroes what it does not train, so only what both select can move. For an optimiser "
+            "for each part, write filter_optimizer(groups({a: first, b: second}), trainable=a | b)."
+        )
+
+
+def _of_half(function: Callable[..., Any], rest: Rest, finish: Any) -> Callable[..., Any]:
     # Optax reads the signature to decide which extra arguments to pass on.
     @functools.wraps(function)
     def of_half(selected: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        return function(combine(rest, selected), *args, **kwargs)
+        params = layout_of(rest).as_params(jax.tree.leaves(selected))
+        result = function(combine(params, rest), *args, **kwargs)
+        return finish(result) if finish else result
 
     return of_half
 
 
-def _spread(steps: PyTree, grads: Outline, picks: list[Pick]) -> PyTree:
+def _spread(steps: list[Any], grads: Outline, picks: list[Pick]) -> PyTree:
     """The inner optimiser's updates, in the structure and the shapes of the gradients."""
-    remaining = iter(jax.tree.leaves(steps))
+    remaining = iter(steps)
 
     def spread(grad: Any, pick: Pick) -> Any:
         if pick is False:

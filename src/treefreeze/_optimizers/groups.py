@@ -16,9 +16,9 @@ from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._optimizers.calling import Optimizer, with_extra_args
 from treefreeze._optimizers.view import Member, view_of
+from treefreeze._specs.among import resolve_among
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete
-from treefreeze._specs.among import resolve_among
 from treefreeze._specs.spec import Spec
 from treefreeze._split.low_rank import LowRank
 from treefreeze._split.rest import Rest, layout_of

@@ -14,7 +14,7 @@ from treefreeze._halves.packed import Packed
 from treefreeze._split.layout import Layout
 from treefreeze._split.low_rank import LowRank
 from treefreeze._split.rest import plain_leaves
-from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import is_number, shape_of
 from treefreeze._trees.outline import Outline
 

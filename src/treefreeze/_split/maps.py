@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treefreeze._elements.picks import Pick, flat_indices, packed_shape, put, take
+from treefreeze._elements.picks import Pick, flat_indices, put, take
 from treefreeze._errors import quoted
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._split.rule import Rule, element_name

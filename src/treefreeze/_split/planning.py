@@ -38,11 +38,16 @@ def plan(
     *,
     masters: bool = False,
     allow_empty: bool = False,
+    reselecting: bool = False,
 ) -> Layout:
-    """The layout of a split. `allow_empty` lets nothing train, as a report must."""
+    """The layout of a split.
+
+    `allow_empty` lets nothing train, as a report must. When `reselecting`, a low-rank rule may
+    reach nothing that trains.
+    """
     planner = _Planner(outline, rules)
     trained = planner.select(trainable, frozen, allow_empty)
-    factorings = planner.factorings(trained, allow_empty)
+    factorings = planner.factorings(trained, allow_empty or reselecting)
     if trainable is True and factorings and not allow_empty:
         planner.warn_of_full_training(trained)
     leaves = planner.describe(trained, factorings)

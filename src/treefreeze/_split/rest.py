@@ -14,9 +14,9 @@ from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.rule import Rule
 from treefreeze._split.values import dense_leaves, limits_of, model_leaves
-from treefreeze._trees.flatten import PyTree, flatten, replaced
+from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trees.leaves import is_array, is_traced
 from treefreeze._trees.skeleton import Skeleton
-from treefreeze._trees.leaves import NUMPY, is_array, is_traced
 
 
 class _Flat(NamedTuple):

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from treefreeze._elements.picks import Pick, take
+from treefreeze._halves.packed import Packed
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.low_rank import LowRank
-from treefreeze._halves.packed import Packed
-from treefreeze._trees.serialization import register_with_flax
 from treefreeze._split.planning import plan, plan_picks
 from treefreeze._split.rest import Rest
 from treefreeze._split.rule import Via, as_rules
 from treefreeze._split.values import initial_arrays
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.serialization import register_with_flax
 
 
 def split(

@@ -14,7 +14,6 @@ from treefreeze._elements.composite import Adapted, Patched
 from treefreeze._elements.dense_points import put_by_gather
 from treefreeze._elements.picks import Pick, packed_shape, take, within
 from treefreeze._elements.region import Block, Points, Region
-from treefreeze._specs.selection import picks_of
 from treefreeze._split import bounds, maps
 from treefreeze._split.layout import Layout, Trained
 from treefreeze._split.low_rank import initial_factors

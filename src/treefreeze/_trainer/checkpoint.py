@@ -1,42 +1,47 @@
-"""A whole training run in one file."""
+"""A whole training run in one file. `docs/checkpoints.md` has the format."""
 
+import contextlib
+import dataclasses
 import json
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
-import jax
+import numpy as np
 
-from treefreeze._elements.picks import Pick
+from treefreeze._elements.picks import Pick, union
 from treefreeze._elements.region import Region
 from treefreeze._errors import listed, quoted
 from treefreeze._files import archive
-from treefreeze._files.names import file_names
+from treefreeze._files.names import current_names, file_names
 from treefreeze._files.placing import misfit, place
 from treefreeze._files.regions import restore_region, store_region
-from treefreeze._trainer.cohorts import Cohort, Progress
-from treefreeze._trainer.plan import Plan
-from treefreeze._trainer.run import Run
-from treefreeze._trees.containers import shared_variables
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import (
-    committed_sharding,
-    is_array,
-    is_inexact_array,
-    is_key,
-    is_number,
-    is_numeric,
-    shape_of,
-)
+from treefreeze._files.save import PARTS
+from treefreeze._optimizers.cohorts import Cohort
+from treefreeze._specs.selection import selection_of
+from treefreeze._split.layout import Layout
+from treefreeze._split.planning import plan
+from treefreeze._split.rest import plain_leaves
+from treefreeze._split.values import initial_arrays
+from treefreeze._trainer import kinship
+from treefreeze._trainer.contents import Contents
+from treefreeze._trainer.filling import Filler, is_weak, named
+from treefreeze._trainer.resplit import differing
+from treefreeze._trees.leaves import is_array, is_key, is_numeric, on_host, shape_of
 from treefreeze._trees.outline import Outline
 
 _RECORD = "treefreeze.trainer"
 
 
-def save(file: archive.File, run: Run) -> None:
-    model, progress = run.model(), run.progress()
-    entries = {}
-    for group, tree in ("model", model), ("state", run.state()), ("optimizer", progress.state):
-        entries.update({name: leaf for name, leaf in _named(group, tree) if is_numeric(leaf)})
-    names = file_names(Outline(model))
+def save(file: archive.File, contents: Contents, whole: bool) -> None:
+    layout = contents.layout
+    outline = Outline(_blank_model(layout))
+    names = file_names(outline)
+    entries, regions, omitted = _model_entries(contents, outline, whole)
+    for group, tree in ("state", contents.state), ("optimizer", contents.opt_state):
+        entries.update({name: leaf for name, leaf in named(group, tree) if is_numeric(leaf)})
+    held = {name: contents.arrays[i] for name, i in _held_apart(layout, names).items()}
+    entries.update(held)
 
     def store(label: str, picks: dict[int, Pick]) -> dict[str, Any]:
         return {
@@ -47,19 +52,78 @@ def save(file: archive.File, run: Run) -> None:
         }
 
     record = {
-        "steps": run.steps,
-        "weak": [name for name, leaf in entries.items() if _is_weak(leaf)],
-        "selection": store("selection", dict(enumerate(run.plan.selection._picks))),
+        "steps": contents.steps,
+        "skipped": contents.skipped,
+        "weak": [name for name, leaf in entries.items() if is_weak(leaf)],
+        "selection": store("selection", dict(enumerate(layout.picks()))),
         "cohorts": [
             {"members": store(f"cohorts.{i}", members), "lags": lags}
-            for i, (members, lags) in enumerate(progress.cohorts)
+            for i, (members, lags) in enumerate(contents.cohorts)
         ],
+        "optimizer": kinship.describe_optimizer(contents.optimizer, contents.opt_state),
+        "rules": kinship.describe_rules(layout),
+        "omitted": omitted,
     }
-    archive.write(file, entries, {_RECORD: json.dumps(record)})
+    parts = {name: store_region(name, region, entries) for name, region in regions.items()}
+    metadata = {_RECORD: json.dumps(record), PARTS: json.dumps(parts)}
+    archive.write(file, entries, metadata, version=2 if held or layout.rules or not whole else 1)
 
 
-def restore(file: archive.File, run: Run) -> Run:
-    """A new run that goes on from the file. `run` lends it only structure and devices."""
+def _blank_model(layout: Layout) -> Any:
+    return layout.structure.treedef.unflatten([np.zeros(())] * len(layout.names))
+
+
+def _held_apart(layout: Layout, names: list[str]) -> dict[str, int]:
+    """By their names in a file, the arrays of `params` that the model's leaves do not hold."""
+    result = {}
+    for i, (leaf, factor, *_) in enumerate(layout.parameters):
+        is_master = layout.dtype_in_params(leaf).itemsize > leaf.dtype.itemsize
+        if factor or leaf.mappings or is_master:
+            result[".".join(filter(None, ("params", names[leaf.position], factor)))] = i
+    return result
+
+
+def _model_entries(contents: Contents, outline: Outline, whole: bool) -> tuple[Any, Any, Any]:
+    """The tensors for the model, the regions of those that are parts, and the checksums of what
+    is left out."""
+    layout, aliases = contents.layout, contents.layout.structure.aliases
+    keys = [name for name, _ in named("model", outline.tree)]
+    adapted = {leaf.position for leaf in layout.trained if leaf.factoring}
+    leaves = plain_leaves(layout, contents.arrays, merge=False)
+    altered = dict(contents.altered)
+    for leaf in layout.trained:
+        if not leaf.factoring:
+            altered[leaf.position] = union(altered.get(leaf.position, False), leaf.pick)
+    entries, regions, omitted = {}, {}, {}
+    for position, leaf in enumerate(leaves):
+        first = aliases.get(position, position)
+        key = f"base{keys[position].removeprefix('model')}" if first in adapted else keys[position]
+        pick = altered.get(first, False) if is_array(leaf) and not (whole or is_key(leaf)) else True
+        if pick is not True:
+            omitted[key] = _checksum(leaf, pick)
+        if isinstance(pick, Region):
+            entries[key], regions[key] = pick.take(leaf), pick.on_host()
+        elif pick and is_numeric(leaf):
+            entries[key] = leaf
+    if whole and adapted:
+        merged = plain_leaves(layout, contents.arrays)
+        entries.update(
+            {keys[p]: merged[p] for p in range(len(keys)) if aliases.get(p, p) in adapted}
+        )
+    return entries, regions, omitted
+
+
+def _checksum(leaf: Any, stored: Pick) -> str:
+    """Of the elements that are not `stored`."""
+    array = on_host(leaf)
+    if isinstance(stored, Region):
+        array = stored.put(array, np.zeros(stored.packed_shape, array.dtype))
+    crc = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
+    return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), crc):08x}"
+
+
+def restore(file: archive.File, own: Contents) -> Contents:
+    """The run in the file. `own` lends it structure and devices, and what the file left out."""
     entries, metadata = archive.read(file)
     if _RECORD not in metadata:
         raise ValueError(
@@ -67,107 +131,94 @@ def restore(file: archive.File, run: Run) -> Run:
             "a Trainer of treefreeze.load(file, model)."
         )
     record = archive.json_object(file, metadata, _RECORD)
-    if not isinstance(weak := record.get("weak", []), list):
-        raise archive.damaged(file, "its list of weakly typed leaves is malformed")
-    model, state = run.blanks()
-    model = _fill(file, entries, weak, "model", model)
-    state = _fill(file, entries, weak, "state", state)
-    try:
-        outline = Outline(model)
+    current = own.layout.unflatten(plain_leaves(own.layout, own.arrays, merge=False))
+    with _reading(file):
+        parts = archive.json_object(file, metadata, PARTS)
+        regions = {name: restore_region(part, entries) for name, part in parts.items()}
+        omitted, weak = dict(record.get("omitted", {})), set(record.get("weak", []))
+    kinship.check_rules(file, record.get("rules", []), own.layout)
+    filler = Filler(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
+    outline = Outline(filler.fill("model", current))
+    state = filler.fill("state", own.state)
+    with _reading(file):
         selected = _picks(record["selection"], outline, entries)
-        plan = Plan(
-            outline, [selected.get(position, False) for position in range(len(outline.leaves))]
-        )
         cohorts = tuple(
             Cohort(
                 _picks(c["members"], outline, entries), {k: int(n) for k, n in c["lags"].items()}
             )
             for c in record["cohorts"]
         )
-        steps = int(record["steps"])
+        counts = {"steps": int(record["steps"]), "skipped": int(record.get("skipped", 0))}
+    selection = selection_of(outline, [selected.get(p, False) for p in range(len(outline.leaves))])
+    layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
+    arrays = _arrays(file, filler, layout, outline)
+    altered = dict(own.altered)
+    for leaf in own.layout.trained:
+        if not leaf.factoring:
+            altered[leaf.position] = union(altered.get(leaf.position, False), leaf.pick)
+    for p, change in enumerate(map(differing, Outline(current).leaves, outline.leaves)):
+        altered[p] = union(altered.get(p, False), change)
+    new = Contents(
+        own.optimizer, layout, arrays, state, None, altered=altered, **counts
+    ).restarted()
+    opt_state = filler.fill("optimizer", new.opt_state)
+    kinship.check_optimizer(file, record.get("optimizer"), own.optimizer, opt_state)
+    return dataclasses.replace(new, opt_state=opt_state, cohorts=cohorts)
+
+
+@contextlib.contextmanager
+def _reading(file: archive.File) -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise archive.damaged(file, f"its record of the run is malformed ({error})") from None
-    optimizer = _fill(file, entries, weak, "optimizer", run.setup.fresh_state(plan, model))
-    return Run(run.setup, plan, model, state, Progress(optimizer, cohorts), steps)
 
 
-def _named(group: str, tree: PyTree) -> list[tuple[str, Any]]:
-    outline = Outline({group: tree})
-    return list(zip(file_names(outline), outline.leaves, strict=True))
-
-
-def _fill(
-    file: archive.File, entries: dict[str, Any], weak: list[str], group: str, like: PyTree
-) -> PyTree:
-    """`like`, with every number in it taken from the file."""
-    named = _named(group, like)
-    wanted = {name: leaf for name, leaf in named if is_numeric(leaf)}
-    stored = {name for name in entries if name == group or name.startswith(f"{group}.")}
-    if group != "model":
-        wanted = {
-            name: _as_stepped(leaf, entries.get(name), group) for name, leaf in wanted.items()
-        }
-    problems = [
-        f"{heading}: {listed(list(map(quoted, sorted(names))))}."
-        for heading, names in (
-            ("Not in the file", wanted.keys() - stored),
-            ("Only in the file", stored - wanted.keys()),
+def _with_whole_leaves(
+    file: archive.File, entries: dict[str, Any], regions: Any, omitted: Any, model: Any
+) -> dict[str, Any]:
+    """The entries, with each leaf of the unmerged model whole under `model`."""
+    own, result, wrong = dict(named("model", model)), dict(entries), []
+    for key in {*entries, *omitted}:
+        group, dot, name = key.partition(".")
+        target = f"model{dot}{name}"
+        if group == "base" and key not in omitted:
+            result[target] = entries[key]
+        elif key in omitted:
+            leaf, region = own.get(target), regions.get(key, False)
+            fits = is_array(leaf) and not (region and misfit(entries[key], leaf, region))
+            if fits and _checksum(leaf, region) == omitted[key]:
+                result[target] = place(entries[key], leaf, region) if region else leaf
+            else:
+                wrong.append(quoted(name))
+    if wrong:
+        raise ValueError(
+            f'"{file}" was saved with whole=False, and this trainer lacks the frozen values '
+            f"that it left out: the checksum differs for {listed(sorted(wrong))}.\n  Restore it "
+            "into a new Trainer of the model that the run started from."
         )
-        if names
-    ] + [
-        f"{quoted(name)}: {problem}."
-        for name, leaf in wanted.items()
-        if name in stored and (problem := misfit(entries[name], leaf))
-    ]
-    if problems:
-        remedy = f"Restore it into a Trainer that was made with the same kind of {group}."
-        heading = f'"{file}" does not fit this trainer\'s {group}:'
-        raise ValueError("\n  ".join([heading, *problems[:10], remedy]))
-    _, unflatten = shared_variables(like)
-    return unflatten(
-        [
-            _place(entries[name], wanted[name], name in weak) if name in wanted else leaf
-            for name, leaf in named
-        ]
-    )
+    return result
 
 
-def _as_stepped(like: Any, stored: Any, group: str) -> Any:
-    """`like`, in the stored dtype if a step could have given it that.
-
-    A loss may return its state in any dtype. An optimiser's can only widen, as bfloat16 moments do
-    under float32 updates.
-    """
-    if not is_array(stored) or is_key(stored) or is_key(like) or like.dtype == stored.dtype:
-        return like
-    dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
-    inexact = is_inexact_array(like) and is_inexact_array(stored)
-    if group == "state" or (inexact and dtype.itemsize > like.dtype.itemsize):
-        return _retyped(like, dtype)
-    return like
-
-
-def _place(stored: Any, like: Any, weak: bool) -> Any:
-    # A number is static, an array is traced, and a weak one takes on the dtype of what it meets.
-    # To go on bit for bit, each must stay what it was.
-    if is_number(stored):
-        return stored
-    if weak != _is_weak(like):
-        return place(stored, _retyped(like, stored.dtype, weak))
-    return jax.device_put(stored) if is_number(like) else place(stored, like)
-
-
-def _is_weak(leaf: Any) -> bool:
-    return getattr(leaf, "weak_type", False)
-
-
-def _retyped(like: Any, dtype: Any, weak: bool = False) -> jax.ShapeDtypeStruct:
-    sharding = committed_sharding(like)
-    return jax.ShapeDtypeStruct(shape_of(like), dtype, sharding=sharding, weak_type=weak)
+def _arrays(file: archive.File, filler: Filler, layout: Layout, model: Outline) -> list[Any]:
+    """The leaves of `params`. A master that the file lacks is its model's value, widened."""
+    held, stored = _held_apart(layout, file_names(model)), filler.names_in("params")
+    if extra := stored - held.keys():
+        raise ValueError(
+            f'"{file}" has float32 masters, such as {quoted(min(extra))}, which would be lost.\n  '
+            "Restore it into a Trainer that was made with masters=True."
+        )
+    known = {(leaf := layout.parameters[held[name]].leaf).position: leaf.free for name in stored}
+    arrays = initial_arrays(layout, model.leaves, known)
+    for name in stored:
+        arrays[held[name]] = filler.array(name, arrays[held[name]])
+    kinship.check_maps(file, layout, arrays, model.leaves)
+    return arrays
 
 
 def _picks(record: Any, outline: Outline, entries: dict[str, Any]) -> dict[int, Pick]:
     positions = {name: position for position, name in enumerate(file_names(outline))}
+    positions.update({old: positions[new] for old, new in current_names(outline).items()})
     picks: dict[int, Pick] = {}
     for name, part in record.items():
         pick = picks[positions[name]] = part is True or restore_region(part, entries)

@@ -1,33 +1,40 @@
-"""Holding Ctrl-C back while a step has the trainer's buffers."""
+"""Holding signals back while a step has the trainer's buffers."""
 
-# The `signal` module wraps these functions in enum look-ups that would cost a small step a tenth.
+# The `signal` module wraps these functions in enum look-ups, which would cost a small step as much
+# again as all the rest.
 import _signal  # pyright: ignore[reportMissingImports]
+import signal
 import threading
 from typing import Any
 
+_NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGALRM SIGVTALRM SIGPROF SIGXCPU"
+_HELD = [int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name)]
 
-class HeldInterrupt:
-    """Within this context the first Ctrl-C waits for its end. A second one goes through."""
 
-    def __init__(self) -> None:
-        self._held: Any = None
-        self._handler: Any = None
+class HeldSignals:
+    """Python's handlers wait for the end of this context, where they see a whole step.
+
+    So one may save the trainer, or raise, with nothing lost. A second Ctrl-C does not wait.
+    """
 
     def __enter__(self) -> None:
-        handler = _signal.getsignal(_signal.SIGINT)
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            self._handler = handler
-            _signal.signal(_signal.SIGINT, self._hold)
+        self._waiting: dict[int, Any] = {}
+        self._handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in _HELD:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._hold)
 
     def __exit__(self, *_: Any) -> None:
-        if self._handler is not None:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._held is not None:
-                self._handler(*self._held)
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
+        for number, frame in self._waiting.items():
+            self._handlers[number](number, frame)
 
-    def _hold(self, *details: Any) -> None:
-        if self._held is None:
-            self._held = details
+    def _hold(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in self._waiting:
+            del self._waiting[number]
+            self._handlers[number](number, frame)
         else:
-            self._held = None
-            self._handler(*details)
+            self._waiting[number] = frame

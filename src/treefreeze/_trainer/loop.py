@@ -1,6 +1,5 @@
-"""The loop of `Trainer.fit`: batches in, losses out, and the device never kept waiting."""
+"""The loop of `Trainer.fit`: batches in, losses out."""
 
-import collections
 import contextlib
 import inspect
 import itertools
@@ -9,30 +8,85 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from treefreeze._reports.progress import Report, progress_display
+from treefreeze._trainer.compiled import MOST_STEPS
 from treefreeze._trainer.run import Run
+from treefreeze._trees.leaves import is_array
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+# Ctrl-C and the progress bar wait for one call of the compiled loop.
+_SECONDS_IN_A_CALL = 0.2
+
+# What the last of some steps returned, and the losses of them all.
+_Stretch = tuple[Any, Any]
 
 
 def fit(
-    current: Callable[[], Run], batches: Any, steps: int | None, progress: bool
+    run: Run,
+    batches: Any,
+    steps: int | None,
+    progress: bool,
+    callback: Callable[[Any], Any] | None,
+    every: int,
 ) -> Float[Array, " steps"]:
-    """Step through the batches. The run is asked for anew each time: a generator may reselect."""
     total = _total(batches, steps)
-    objective = current().setup.objective
-    takes_one = _takes_one_argument(objective.of_batch)
+    run.skipped()  # an earlier refusal is no reason to stop
+    refusals = run.monitor.refusals
+
+    def was_refused() -> bool:
+        run.skipped()
+        return run.monitor.refusals > refusals
+
+    if batches is None:
+        stretches = _without_data(run, total or 0, every if callback else MOST_STEPS, was_refused)
+    else:
+        stretches = _with_data(run, itertools.islice(batches, steps), was_refused)
     display = progress_display(total) if progress else contextlib.nullcontext(lambda *_: None)
     with display as report:
         losses = _Losses(report)
-        for batch in itertools.islice(itertools.repeat(()) if batches is None else batches, steps):
-            result = current().step((_arguments(batch, takes_one), {}))
-            losses.add(result[0] if objective.has_aux else result)
-        return losses.finish()
+        for result, own in stretches:
+            losses.add(own)
+            is_due = callback is not None and losses.count % every == 0
+            if is_due and (was_refused() or _is_true(callback(result))):
+                break
+        values = losses.finish()
+    if was_refused():
+        values = np.pad(values, (0, (total or len(values)) - len(values)))
+        values[losses.count - 1 :] = np.nan
+    return jax.device_put(values)
+
+
+def _with_data(run: Run, batches: Any, was_refused: Callable[[], bool]) -> Iterator[_Stretch]:
+    takes_one = _takes_one_argument(run.objective.of_batch)
+    for batch in batches:  # The device works on the last step while this batch is loaded.
+        if was_refused():
+            return
+        result = run.step((_arguments(batch, takes_one), {}))
+        yield result, result[0] if run.objective.has_aux else result
+
+
+def _without_data(
+    run: Run, total: int, every: int, was_refused: Callable[[], bool]
+) -> Iterator[_Stretch]:
+    done, count = 0, 1
+    while done < total and not was_refused():
+        start = time.monotonic()
+        result, losses = run.repeat(min(count, total - done, every - done % every))
+        done += len(losses)
+        # Several processes must agree on each count, and their clocks do not.
+        if jax.process_count() == 1:
+            affordable = len(losses) * _SECONDS_IN_A_CALL / max(time.monotonic() - start, 1e-6)
+            count = max(1, min(int(affordable), 16 * count, MOST_STEPS))
+        yield result, losses
+
+
+def _is_true(answer: Any) -> bool:
+    """A callback that ends by returning whatever its logger did does not mean to stop."""
+    is_boolean = type(answer) is bool or (is_array(answer) and answer.dtype == np.bool_)
+    return is_boolean and bool(jax.device_get(answer))
 
 
 def _total(batches: Any, steps: int | None) -> int | None:
@@ -71,31 +125,34 @@ def _arguments(batch: Any, takes_one: bool) -> tuple[Any, ...]:
 
 
 class _Losses:
-    """Collects losses as the device finishes them."""
+    """Collects losses, and now and then brings those that are finished to the host."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._pending: collections.deque[Any] = collections.deque()
+        self._pending: list[Any] = []
         self._chunks: list[np.ndarray] = []
-        self._count = 0
         self._next_report = 0.0
+        self.count = 0
 
-    def add(self, loss: Any) -> None:
-        self._pending.append(loss)
-        if (now := time.monotonic()) >= self._next_report:
+    def add(self, losses: Any) -> None:
+        """Take one step's loss, which may still be on its way, or a vector of finished ones."""
+        finished = isinstance(losses, np.ndarray)
+        if finished:
+            self._pending.append(losses)
+            self.count += len(losses)
+        if self._pending and (now := time.monotonic()) >= self._next_report:
             self._next_report = now + _SECONDS_BETWEEN_REPORTS
-            self._collect(list(self._ready()))
+            self._collect()
+        if not finished:
+            self._pending.append(losses)
+            self.count += 1
 
-    def finish(self) -> Float[Array, " steps"]:
-        self._collect(list(self._pending))
-        return jnp.asarray(np.concatenate(self._chunks) if self._chunks else np.zeros(0))
+    def finish(self) -> Float[np.ndarray, " steps"] | Any:
+        if self._pending:
+            self._collect()
+        return np.concatenate(self._chunks) if self._chunks else np.zeros(0)
 
-    def _ready(self) -> Iterator[jax.Array]:
-        while self._pending and self._pending[0].is_ready():
-            yield self._pending.popleft()
-
-    def _collect(self, losses: list[jax.Array]) -> None:
-        if losses:
-            self._chunks.append(np.array(jax.device_get(losses)))
-            self._count += len(losses)
-            self._report(self._count, float(self._chunks[-1][-1]))
+    def _collect(self) -> None:
+        self._chunks.append(np.hstack(jax.device_get(self._pending)))
+        self._pending.clear()
+        self._report(self.count, float(self._chunks[-1][-1]))

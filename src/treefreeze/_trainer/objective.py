@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from treefreeze._elements.picks import take
 from treefreeze._errors import listed, quoted
-from treefreeze._trainer.plan import Plan
+from treefreeze._split.layout import Layout
+from treefreeze._trainer.contents import in_nnx_objects
 from treefreeze._transforms.arguments import Call
-from treefreeze._transforms.differentiate import value_and_aux
+from treefreeze._transforms.tracing import value_and_aux
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import as_strong_array, describe, is_numeric, shape_of
+from treefreeze._trees.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.roles import Role, roles
 
 
 class Outcome(NamedTuple):
@@ -24,7 +27,8 @@ class Outcome(NamedTuple):
         value: The loss.
         aux: Its auxiliary result, or `None`.
         state: The numeric leaves of the next state.
-        changed: By position, the leaves that an NNX model replaced in itself.
+        changed: By position, what an NNX model replaced in itself. Of a trained leaf, only the
+            trained elements.
     """
 
     value: Any
@@ -44,19 +48,20 @@ class Objective:
     @functools.cached_property
     def of_batch(self) -> Callable[..., Any]:
         """A stand-in with the signature of `Trainer.step`, from which its arguments get names."""
-        function: Any = functools.partial(self.loss, *[None] * (1 + self.has_state))
+        leading = (None, None) if self.has_state else (None,)
+        function: Any = functools.partial(self.loss, *leading)
         function.__name__ = "Trainer.step"
         return function
 
-    def __call__(
-        self, plan: Plan, trained: Sequence[Any], kept: Sequence[Any], state: PyTree, call: Call
-    ) -> Outcome:
+    def __call__(self, model: PyTree, layout: Layout, state: PyTree, call: Call) -> Outcome:
         args, kwargs = call
-        model, before = plan.model(trained, kept), plan.leaves(trained, kept)
+        before = Outline(model) if containers.nnx_objects(model) else None
+        carried = _carried(layout, before) if before else []
         old_state = Outline(state)
         old_state.names  # noqa: B018 - Equinox invalidates a State that is used, so walk it first
         batch = jax.tree.leaves(containers.nnx_objects(call))
-        result = self.loss(model, *[state] * self.has_state, *args, **kwargs)
+        leading = (model, state) if self.has_state else (model,)
+        result = self.loss(*leading, *args, **kwargs)
         if list(map(id, batch)) != list(map(id, jax.tree.leaves(containers.nnx_objects(call)))):
             raise ValueError(
                 "The loss changed an NNX object among the arguments of `step`, and that change "
@@ -64,9 +69,9 @@ class Objective:
             )
         value, aux, new_state = self._unpack(result)
         if shape_of(value) != ():
-            hint = " If it returns (value, aux), pass has_aux=True." * isinstance(value, tuple)
+            hint = " If it returns (value, aux), pass has_aux=True." if type(value) is tuple else ""
             raise TypeError(f"The loss must be a scalar, not {describe(value)}.{hint}")
-        changed = _changes(plan, before, model) if plan.mutable else {}
+        changed = _changes(layout, before.leaves, Outline(model), carried) if before else {}
         return Outcome(value, aux, _next_state(old_state, new_state), changed)
 
     def _unpack(self, result: Any) -> tuple[Any, PyTree, PyTree]:
@@ -96,22 +101,35 @@ def _next_state(old: Outline, state: PyTree) -> list[Any]:
     return arrays
 
 
-def _changes(plan: Plan, before: list[Any], model: PyTree) -> dict[int, Any]:
-    after = Outline(model)
-    if after.names != plan.skeleton.names:
-        odd = sorted(set(after.names) ^ set(plan.skeleton.names))
+def _carried(layout: Layout, model: Outline) -> list[int]:
+    """The positions whose changes last.
+
+    Layers such as `nnx.WeightNorm` overwrite a parameter as they run. That lasts only where the
+    parameter trains, and is held as it is.
+    """
+    found = roles(model)
+    plain = {x.position for x in layout.trained if not (x.factoring or x.mappings or x.sources)}
+    positions = in_nnx_objects(model) - layout.structure.aliases.keys()
+    return sorted(p for p in positions if p in plain or found[p] is not Role.PARAMETER)
+
+
+def _changes(
+    layout: Layout, before: list[Any], after: Outline, carried: list[int]
+) -> dict[int, Any]:
+    if after.names != layout.names:
+        odd = sorted(set(after.names) ^ set(layout.names))
         raise ValueError(
             f"The loss added or removed {listed(list(map(quoted, odd)))} in the model, whose "
             "structure must stay the same. Take what a layer sows out with nnx.pop, and return it "
             "as aux."
         )
-    arrays = {*plan.trained, *plan.kept}
-    changed = {p: after.leaves[p] for p in sorted(plan.mutable) if after.leaves[p] is not before[p]}
+    changed = {p: after.leaves[p] for p in carried if after.leaves[p] is not before[p]}
     for position, leaf in changed.items():
-        if position not in arrays or shape_of(leaf) != shape_of(before[position]):
+        if not is_array(before[position]) or shape_of(leaf) != shape_of(before[position]):
             raise ValueError(
                 f"The loss changed {quoted(after.names[position])} from "
                 f"{describe(before[position])} to {describe(leaf)}. To be carried from step to "
                 "step, it must be an array that keeps its shape."
             )
-    return {position: as_strong_array(leaf) for position, leaf in changed.items()}
+    picks = {leaf.position: leaf.pick for leaf in layout.trained}
+    return {p: as_strong_array(take(picks.get(p, True), leaf)) for p, leaf in changed.items()}

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from treefreeze._elements.picks import Pick
-from treefreeze._elements.region import Region
-from treefreeze._trees.leaves import committed_sharding
+from treefreeze._trees.leaves import as_strong_array, committed_sharding, is_too_wide
 
 
 def home_of(arrays: Iterable[Any]) -> Sharding | None:
@@ -22,7 +22,8 @@ def home_of(arrays: Iterable[Any]) -> Sharding | None:
     for mesh in (*meshes, jax.sharding.get_mesh()):
         if not mesh.empty:
             return NamedSharding(mesh, PartitionSpec())
-    return shardings[0] if shardings else None
+    # The device's own memory, even if that array is offloaded to the host's.
+    return SingleDeviceSharding(min(shardings[0].device_set, key=str)) if shardings else None
 
 
 def placed(array: Any, home: Sharding | None) -> Any:
@@ -37,11 +38,18 @@ def _is_placed(array: jax.Array, home: Sharding) -> bool:
     return array.committed and (on_mesh or not isinstance(home, NamedSharding))
 
 
-def packed_in_place(pick: Pick, array: jax.Array) -> jax.Array:
-    """What is picked of `array`, sharded like it as far as the packed shape allows."""
-    if not isinstance(pick, Region):
-        return array
-    packed, sharding = pick.take(array), array.sharding
-    if isinstance(sharding, NamedSharding):
-        return jax.device_put(packed, pick.packed_sharding(sharding))
-    return packed
+def placed_like(old: Any, new: Any) -> Any:
+    """`new`, as an array that the step which was compiled for `old` takes as it is."""
+    new = as_strong_array(new)
+    new = new if new.dtype == old.dtype else new.astype(old.dtype)
+    return jax.device_put(new, sharding) if (sharding := committed_sharding(old)) else new
+
+
+def snapshot(leaf: Any) -> Any:
+    """A NumPy array that later changes to the caller's cannot reach. Other leaves cannot change."""
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.hasobject:
+        return leaf
+    if is_too_wide(leaf) or leaf.dtype.kind in "SUMmT":
+        return leaf.copy()
+    # A CPU device shares this buffer with the step, where a plain copy might be copied again.
+    return np.asarray(jnp.array(leaf))

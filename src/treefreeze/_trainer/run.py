@@ -1,7 +1,10 @@
-"""Training under one selection: who owns which buffer, and the compiled steps."""
+"""A run in progress: who owns which buffer, and the calls of its compiled steps."""
 
 import dataclasses
+import functools
+import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,208 +12,255 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from treefreeze._elements.picks import put, take
-from treefreeze._jit.programs import Programs, Template
+from treefreeze._jit.programs import Programs
 from treefreeze._specs.spec import Spec
+from treefreeze._split.layout import Layout
 from treefreeze._trainer import statistics
-from treefreeze._trainer.cohorts import Progress
-from treefreeze._trainer.interrupts import HeldInterrupt
+from treefreeze._trainer.compiled import CompiledStep, with_changes
+from treefreeze._trainer.contents import Contents
+from treefreeze._trainer.guard import Monitor, bundling_for, report
+from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
-from treefreeze._trainer.placement import home_of, packed_in_place, placed
-from treefreeze._trainer.plan import Plan
-from treefreeze._trainer.step import Borrowed, Owned, Step
-from treefreeze._trainer.storage import defer_blocks, stand_in, tie, unstore
+from treefreeze._trainer.placement import home_of, placed
+from treefreeze._trainer.step import Step, Stepped, places_of_kept
 from treefreeze._transforms.arguments import Call
-from treefreeze._trees.flatten import PyTree, extract, flatten
-from treefreeze._trees.leaves import as_strong_array, is_numeric, is_staging, is_too_wide, is_traced
+from treefreeze._trees.leaves import is_staging, is_traced
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
 _LOST = (
     "A step failed while it ran, after the trainer's buffers had been donated to it. Call "
     "`restore` with a checkpoint to go on. With donate=False a trainer survives such errors."
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """What stays the same when the selection changes."""
-
-    objective: Objective
-    optimizer: Any
-    donate: bool
-    trace: Spec | None
-    warned: set[str] = dataclasses.field(default_factory=set)
-
-    def fresh_state(self, plan: Plan, model: PyTree) -> Any:
-        """The optimiser's initial state, sharded like the parameters."""
-        leaves = flatten(model)[0]
-        arrays = [as_strong_array(leaves[position]) for position in plan.trained]
-        return self.optimizer.init(plan.half(list(map(packed_in_place, plan.picks, arrays))))
-
-
-@dataclasses.dataclass
-class _Program:
-    """The step for one kind of batch. It has no compiled form until it has run once."""
-
-    template: Template
-    jitted: Any = None
+_BUSY = (
+    "The trainer is in the middle of a step, so it can be neither read nor changed. Do that from "
+    "the `callback` of `fit`, which runs between steps."
+)
+PARAMS, STATE, OPT_STATE = range(3)
 
 
 class Run:
-    """A model, its state and its optimiser's, as flat lists that each step replaces.
+    """A trainer's contents, as the flat lists of arrays that its step takes.
 
-    An array that came from the caller, or was handed to them, is *lent*. It is copied before the
-    next step, so that only buffers that nobody else can see are ever donated. Lent arrays are
-    plain. So are those on a mesh, where each needs a buffer of its own to keep its sharding.
+    A step donates the buffers that it replaces. So it first copies any array that the caller can
+    still see: one that they passed in, or that they have read since the last step.
+
+    Attributes:
+        lock: Held by whoever reads or changes the run, so that other threads see whole steps.
     """
 
     def __init__(
-        self, setup: Setup, plan: Plan, model: PyTree, state: PyTree, progress: Progress, steps: int
+        self, objective: Objective, contents: Contents, donate: bool, trace: Spec | None
     ) -> None:
-        self.setup, self.plan, self.steps = setup, plan, steps
-        leaves = flatten(model)[0]
-        state_leaves, rebuild_state = extract(state, is_numeric)
-        optimizer_leaves, treedef = flatten(progress.state)
-        groups = [leaves[position] for position in plan.trained], state_leaves, optimizer_leaves
-        self._owned = Owned(*(list(map(as_strong_array, group)) for group in groups))
-        self._lent = set(Owned._fields)
-        # What the caller gets back: their own objects, unless the model changes them.
-        self._kept = {
-            p: as_strong_array(leaves[p]) if p in plan.running else leaves[p] for p in plan.kept
+        self.objective, self._donate, self._trace = objective, donate, trace
+        self.lock, self.monitor = threading.RLock(), Monitor()
+        self.definition: Any = None
+        self._home: Any = None
+        self._warned: set[str] = set()
+        self._busy = False
+        self.load(contents)
+
+    def load(self, contents: Contents) -> None:
+        """Go on from these contents, with the compiled code that still fits them."""
+        definition, arrays, fixed = Step.of(self.objective, contents)
+        if definition != self.definition:
+            self.definition = definition
+            self._programs: Programs[CompiledStep] = Programs(self._trace)
+        self._store(arrays, fixed)
+        self._last = dataclasses.replace(contents, arrays=[], state=None, opt_state=None)
+        self.steps, self._lost = contents.steps, False
+        self._skipped_offset = contents.skipped - self.monitor.refusals
+
+    def _store(self, arrays: list[Any], fixed: list[Any]) -> None:
+        arrays, fixed = ([placed(x, self._home) for x in group] for group in (arrays, fixed))
+        # On a mesh each array needs a buffer of its own, to keep its sharding.
+        on_mesh = isinstance(home_of([*arrays, *fixed]), NamedSharding)
+        self._bundling = bundling_for(arrays, self.definition.watches, allowed=not on_mesh)
+        self._stored, self._fixed = self._bundling.store_on_host(arrays), fixed
+        self._plain: list[Any] | None = arrays
+        self._seen = {PARAMS, STATE, OPT_STATE}
+
+    @property
+    def layout(self) -> Layout:
+        return self._last.layout
+
+    @property
+    def optimizer(self) -> Any:
+        return self._last.optimizer
+
+    def poll(self) -> str | None:
+        """The warning for any refused step that has finished since it was last asked."""
+        with self.lock:
+            return self.monitor.read(wait=False)
+
+    def skipped(self) -> int:
+        """How many steps were refused. It waits for the device, and warns of any new ones."""
+        with self.lock:
+            message = self.monitor.read(wait=True)
+            count = self._skipped_offset + self.monitor.refusals
+        report(message)
+        return count
+
+    def peek(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The parameters, state and optimiser state, which the next step may overwrite."""
+        if self._busy or self._lost:
+            raise RuntimeError(_BUSY if self._busy else _LOST)
+        if self._plain is None:
+            with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
+                self._plain = self._bundling.fetch(self._stored)
+        return self.definition.parts(self._plain)
+
+    def read(self, part: int) -> list[Any]:
+        """One of the three lists from `peek`, to keep."""
+        with self.lock:
+            arrays = self.peek()[part]
+            self._seen.add(part)
+            return arrays
+
+    def contents(self) -> Contents:
+        """The whole run, to keep."""
+        with self.lock:
+            arrays, state, moments = map(self.read, (PARAMS, STATE, OPT_STATE))
+            return self._contents(arrays, state, moments, self.skipped())
+
+    def blank_contents(self) -> Contents:
+        """The run for its shapes, dtypes and frozen values, which outlive a failed step."""
+        if not self._lost:
+            return self.contents()
+        self.monitor.forget()
+        arrays = self._bundling.fetch([jnp.zeros_like(array) for array in self._stored])
+        return self._contents(*self.definition.parts(arrays), 0)
+
+    def _contents(self, arrays: list[Any], state: Any, moments: Any, skipped: int) -> Contents:
+        trees = {
+            "state": self.definition.state(state),
+            "opt_state": self.definition.opt_state(moments),
         }
-        self._wide = {p: np.array(leaves[p]) for p in plan.trained if is_too_wide(leaves[p])}
-        self._borrowed = Borrowed.of(list(self._kept.values()), plan, setup.objective)
-        self.definition = Step(
-            setup.objective,
-            setup.optimizer,
-            plan,
-            progress.cohorts,
-            rebuild_state,
-            treedef.unflatten,
+        return dataclasses.replace(
+            self._last, arrays=arrays, steps=self.steps, skipped=skipped, **trees
         )
-        self._programs: Programs[_Program] = Programs(setup.trace)
-        self._lost = self._on_mesh = False
 
-    def model(self) -> PyTree:
-        trained = self._lend("trained")
-        for i, (position, pick) in enumerate(zip(self.plan.trained, self.plan.picks, strict=True)):
-            if (wide := self._wide.get(position)) is not None:
-                # JAX trains a rounded copy of a float64 NumPy array; its frozen part stays exact.
-                trained[i] = put(pick, wide, np.asarray(take(pick, trained[i])).astype(wide.dtype))
-        return self.plan.model(trained, list(self._kept.values()))
-
-    def state(self) -> PyTree:
-        return self.definition.rebuild_state(self._lend("state"))
-
-    def progress(self) -> Progress:
-        state = self.definition.rebuild_optimizer(self._lend("optimizer"))
-        return Progress(state, self.definition.cohorts)
-
-    def blanks(self) -> tuple[PyTree, PyTree]:
-        """The model and its state for their shapes, dtypes and devices, which outlive a failure."""
-        pairs = zip(self.plan.trained, self._owned.trained, strict=True)
-        trained = [self._wide.get(position, stand_in(item)) for position, item in pairs]
-        model = self.plan.model(trained, list(self._kept.values()))
-        return model, self.definition.rebuild_state(self._owned.state)
-
-    def check_alive(self) -> None:
-        if self._lost:
-            raise RuntimeError(_LOST)
-
-    def _lend(self, name: str) -> list[Any]:
-        self.check_alive()
-        self._lent.add(name)
-        group = getattr(self._owned, name)
-        with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
-            unstore(group)
-        return list(group)
+    def placed_rest(self) -> Any:
+        """The `Rest` as a step sees it, with every array on its device."""
+        return self.definition.fixed(self._fixed)[0]
 
     def step(self, call: Call) -> Any:
-        program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
-        with HeldInterrupt():
-            if program.jitted is None:
-                return self._first_step(program, batch)
-            return self._step(program.jitted, batch)
+        """Take one step, and give its result without waiting for the device."""
+        if not call[0] and not call[1]:
+            # One program serves `step` and `fit`, so that the two agree bit for bit.
+            return self.repeat(None)[0]
+        with HeldSignals(), self.lock:
+            program, batch, _ = self._programs.find(self.objective.of_batch, call, CompiledStep)
+            return self._call(program, batch, self._once)
+
+    def repeat(self, count: int | None) -> tuple[Any, Any]:
+        """Take up to `count` steps on no data, and give the last result and the losses.
+
+        With `None` it takes one, does not wait for the device, and gives no losses.
+        """
+        with HeldSignals(), self.lock:
+            program, _, _ = self._programs.find(self.objective.of_batch, ((), {}), CompiledStep)
+            return self._call(program, (), functools.partial(self._repeatedly, count))
 
     def lower(self, call: Call) -> jax.stages.Lowered:
-        program, batch, _ = self._programs.find(self.setup.objective.of_batch, call, _Program)
-        jitted = program.jitted or self._jit(program.template, batch)
-        self._reclaim()
-        return jitted.lower(self._owned, self._borrowed, batch)
+        with self.lock:
+            program, batch, _ = self._programs.find(self.objective.of_batch, call, CompiledStep)
+            self._prepare(program, batch)
+            return program.once.lower(self._stored, self._bundling, self._fixed, batch)
 
-    def _step(self, jitted: Any, batch: Any) -> Any:
-        if self._lent or self._lost:
-            self._reclaim()
+    def _once(self, program: CompiledStep, batch: Any) -> Any:
+        return self._keep(program.once(self._stored, self._bundling, self._fixed, batch), 1)
+
+    def _repeatedly(self, count: int | None, program: CompiledStep, _: Any) -> Any:
+        limit = _on_device(count or 1, self._home)
+        last, losses, done = program.repeatedly(self._stored, self._bundling, self._fixed, limit)
+        if count is None:
+            return self._keep(last, 1), None
+        losses, done = jax.device_get((losses, done))
+        return self._keep(last, int(done)), losses[:done]
+
+    def _call(self, program: CompiledStep, batch: Any, run: Callable[..., Any]) -> Any:
+        if not program.has_run:
+            return self._first_call(program, batch, run)
+        if self._seen or self._lost or self._busy:
+            self._copy_what_was_seen()
+        self._busy = True
         try:
-            owned, changed, (computed, recipe) = jitted(self._owned, self._borrowed, batch)
-            if not self.setup.donate:
-                jax.block_until_ready(owned)  # a late error must not cost the last good state
+            return run(program, batch)
         except BaseException as error:
-            self._lost = any(array.is_deleted() for array in jax.tree.leaves(self._owned))
+            self._lost = any(array.is_deleted() for array in self._stored)
             if self._lost and isinstance(error, Exception):
                 raise RuntimeError(f"{error}\n\n{_LOST}") from error
             raise
-        if is_traced(computed[0]):
+        finally:
+            self._busy = False
+
+    def _keep(self, stepped: Stepped, count: int) -> Any:
+        stored, bundling, changed, flags, legend, (computed, recipe) = stepped
+        if is_traced(flags):
             raise TypeError(_TRACED)
-        self._owned, self.steps = owned, self.steps + 1
+        if not self._donate:
+            jax.block_until_ready(stored)  # a late error must not cost the last good state
+        self._stored, self._bundling, self._plain = stored, bundling, None
+        self.steps += count
+        self.monitor.add(self.steps, flags, legend)
         if changed:
-            self._kept.update(changed)
-            pairs = zip(self.plan.kept, self._borrowed.kept, strict=True)
-            self._borrowed.kept[:] = [changed.get(position, array) for position, array in pairs]
+            self._keep_changes(changed)
         return recipe.cook([], computed)
 
-    def _first_step(self, program: _Program, batch: Any) -> Any:
-        if is_staging() or any(map(is_traced, batch)):
-            raise TypeError(_TRACED)
-        jitted = self._jit(program.template, batch)
+    def _keep_changes(self, changed: dict[int, Any]) -> None:
+        self._fixed = with_changes(self._fixed, changed)
+        places = places_of_kept(self.layout)
+        arrays = {position: changed[i] for position, i in places.items() if i in changed}
+        layout = self.layout.keeping(with_changes(self.layout.kept, arrays))
+        altered = {**self._last.altered, **dict.fromkeys(arrays, True)}
+        self._last = dataclasses.replace(self._last, layout=layout, altered=altered)
+
+    def _first_call(self, program: CompiledStep, batch: Any, run: Callable[..., Any]) -> Any:
+        self._prepare(program, batch)
         before = self._frozen_statistics()
         with warnings.catch_warnings():
             # An optimiser may widen its state on the first step; the old buffer is then just freed.
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            result = self._step(jitted, batch)
-        program.jitted = jitted
+            program.has_run = True
+            try:
+                result = self._call(program, batch, run)
+            except BaseException:
+                program.has_run, program.once = False, None
+                raise
         if before:
-            statistics.warn_of_drift(before, self._frozen_statistics(), self.setup.warned)
+            statistics.warn_of_drift(before, self._frozen_statistics(), self._warned)
         return result
 
-    def _frozen_statistics(self) -> statistics.Statistics:
-        if not self._owned.state and not self.plan.running:
-            return {}
-        return statistics.of_frozen_layers(*self.blanks(), self.plan.selection._picks)
+    def _prepare(self, program: CompiledStep, batch: Any) -> None:
+        if is_staging() or any(map(is_traced, batch)):
+            raise TypeError(_TRACED)
+        if program.once is None:
+            arrays = [array for part in self.peek() for array in part]
+            home = home_of([*arrays, *self._fixed, *batch])
+            if home != self._home:
+                self._home = home
+                self._store(arrays, self._fixed)
+            program.build(self.definition, self._stored, home, self._donate)
 
-    def _reclaim(self) -> None:
-        self.check_alive()
+    def _copy_what_was_seen(self) -> None:
+        if self._busy or self._lost:
+            raise RuntimeError(_BUSY if self._busy else _LOST)
         if is_staging():  # the run must not keep tracers
             raise TypeError(_TRACED)
-        for name in self._lent:
-            group = getattr(self._owned, name)
-            unstore(group)
-            if self.setup.donate:
-                for i, array in enumerate(group):  # one by one, so that each original can be freed
-                    group[i] = jnp.copy(array)
-            if name == "optimizer" and not self._on_mesh:
-                group[:] = tie(group)
-            elif name == "trained" and not self._on_mesh:
-                defer_blocks(group, self.plan.picks)
-        self._lent.clear()
+        self._plain = None
+        parts = self.definition.parts(range(len(self._bundling.shapes)))
+        seen = {position for part in self._seen for position in parts[part]}
+        for i, position in enumerate(self._bundling.loose):
+            if self._donate and position in seen:  # one by one, so that each original can be freed
+                self._stored[i] = jnp.copy(self._stored[i])
+        self._seen.clear()
 
-    def _jit(self, template: Template, batch: Any) -> Any:
-        owned = Owned(*map(self._lend, Owned._fields))
-        home = home_of(jax.tree.leaves((owned, self._borrowed, batch)))
-        self._owned, self._borrowed = jax.tree.map(
-            lambda array: placed(array, home), (owned, self._borrowed)
-        )
-        options: dict[str, Any] = {}
-        step, mesh = self.definition, jax.sharding.get_abstract_mesh()
-        self._on_mesh = on_mesh = isinstance(home, NamedSharding)
-        if isinstance(home, NamedSharding):
-            # Left to itself, XLA may return a leaf in another sharding than it came in.
-            shardings = jax.tree.map(lambda array: array.sharding, self._owned)
-            options, mesh = {"out_shardings": (shardings, None, None)}, home.mesh.abstract_mesh
+    def _frozen_statistics(self) -> statistics.Statistics:
+        _, state, _ = self.peek()
+        return statistics.of_frozen_layers(self.layout, self.definition.state(state))
 
-        def train_step(owned: Owned, borrowed: Borrowed, batch: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh):
-                owned, changed, result = step(template, owned, borrowed, batch)
-                return owned.plain() if on_mesh else owned.tied(), changed, result
 
-        return jax.jit(train_step, donate_argnums=[0] * self.setup.donate, **options)
+@functools.lru_cache(64)
+def _on_device(count: int, home: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.int32(count), home)

@@ -1,16 +1,15 @@
 """Finding the running statistics of layers whose parameters are all frozen."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from treefreeze._elements.picks import Pick
 from treefreeze._errors import listed, quoted, warn
+from treefreeze._split.layout import Layout
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import is_inexact_array
+from treefreeze._trees.leaves import is_inexact_array, on_host
 from treefreeze._trees.outline import Node, Outline, segments
 from treefreeze._trees.roles import Role, roles
 
@@ -22,8 +21,12 @@ _BY_NAME = "call it with use_running_average=True in linen, or is_training=False
 Statistics = dict[str, tuple[str, list[Any]]]
 
 
-def of_frozen_layers(model: PyTree, state: PyTree, picks: Sequence[Pick]) -> Statistics:
-    outline = Outline(model)
+def of_frozen_layers(layout: Layout, state: PyTree) -> Statistics:
+    # Only names and roles matter, so any float can stand for a leaf that trains.
+    outline = Outline(layout.unflatten([np.zeros(()) if x is None else x for x in layout.kept]))
+    if state is None and not containers.nnx_objects(outline.tree):
+        return {}
+    picks = layout.picks()
     found = roles(outline)
 
     def is_frozen(layer: Node) -> bool:
@@ -34,7 +37,9 @@ def of_frozen_layers(model: PyTree, state: PyTree, picks: Sequence[Pick]) -> Sta
 
     def note(layer: Node, remedy: str, statistics: PyTree) -> None:
         if arrays := list(filter(is_inexact_array, jax.tree.leaves(statistics))):
-            result.setdefault(layer.name, (remedy, []))[1].extend(map(jnp.copy, arrays))
+            result.setdefault(layer.name, (remedy, []))[1].extend(
+                np.array(on_host(x)) for x in arrays
+            )
 
     by_ending: dict[tuple[str, ...], list[Node]] = {}
     for layer in outline.root.walk():
@@ -59,7 +64,7 @@ def warn_of_drift(before: Statistics, after: Statistics, warned: set[str]) -> No
     """Warn once of the layers whose statistics differ. `warned` remembers their names."""
 
     def same(old: Any, new: Any) -> bool:
-        return bool(jnp.array_equal(old, new, equal_nan=True))
+        return old.tobytes() == new.tobytes()
 
     drifting = [
         name

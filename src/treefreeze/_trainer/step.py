@@ -1,134 +1,246 @@
 """One training step, as a pure function of flat lists of arrays."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from treefreeze._elements.picks import put, take
-from treefreeze._elements.region import Points
+from treefreeze._elements.picks import fingerprint
+from treefreeze._errors import quoted
 from treefreeze._halves.updates import apply_updates
 from treefreeze._jit.programs import Template
 from treefreeze._jit.staging import split_result
-from treefreeze._trainer import cohorts
+from treefreeze._optimizers import calling, cohorts
+from treefreeze._optimizers.slots import Content, Slot, slots_of
+from treefreeze._split.layout import Layout
+from treefreeze._split.rest import Rest, layout_of
+from treefreeze._split.values import limits_of
+from treefreeze._trainer.bundles import Bundling
+from treefreeze._trainer.contents import Contents
+from treefreeze._trainer.guard import Watch, guarded
 from treefreeze._trainer.objective import Objective, Outcome
-from treefreeze._trainer.plan import Plan
-from treefreeze._trainer.storage import defer, fetch, tie
-from treefreeze._transforms.gradients import packed_gradients
-from treefreeze._trees.flatten import PyTree, extract
-from treefreeze._trees.leaves import as_strong_array, is_array
-
-Rebuild = Callable[[Sequence[Any]], PyTree]
+from treefreeze._transforms.combined import call_combined
+from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trees.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
+from treefreeze._trees.outline import Outline
+from treefreeze._trees.skeleton import Skeleton, take_out
 
 
-class Owned(NamedTuple):
-    """The arrays that each step replaces, and whose buffers it may reuse.
-
-    Between steps, some are in the forms that `storage` gives them.
-    """
-
-    trained: list[Any]
-    state: list[Any]
-    optimizer: list[Any]
-
-    def plain(self) -> "Owned":
-        return Owned(*map(fetch, self))
-
-    def tied(self) -> "Owned":
-        return self._replace(optimizer=tie(self.optimizer))
-
-
-class Borrowed(NamedTuple):
-    """The arrays that a step only reads. As arguments, none is baked into compiled code.
+class Stepped(NamedTuple):
+    """What a step gives.
 
     Attributes:
-        kept: The model's frozen arrays.
-        scattered: The indices of each region of scattered elements.
-        loss: The arrays of a loss that is a module.
+        stored: The next parameters, state and optimiser state, in that order.
+        bundling: How they are stored.
+        changed: By their places among the fixed arrays, those that an NNX model replaced.
+        flags: Whether the step was refused, and why.
+        legend: What the flags stand for.
+        result: The loss and any other arrays of the result, and the recipe that rebuilds it.
     """
 
-    kept: list[Any]
-    scattered: list[Any]
-    loss: list[Any]
-
-    @classmethod
-    def of(cls, kept: list[Any], plan: Plan, objective: Objective) -> "Borrowed":
-        scattered = [pick.flat for pick in plan.picks if isinstance(pick, Points)]
-        return cls(kept, scattered, extract(objective.loss, is_array)[0])
+    stored: list[Any]
+    bundling: Any
+    changed: dict[int, Any]
+    flags: Any
+    legend: Any
+    result: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """All that is fixed about a step.
+    """All that is static about a step. Equal ones share compiled code.
+
+    It takes the arrays that it replaces as `stored`, and those that it only reads as `fixed`.
 
     Attributes:
-        fallbacks: Filled in by tracing: why a partly selected leaf needs a dense gradient.
+        fixed: Rebuilds the `Rest` and the loss, which may be a module.
+        state: Rebuilds the loss's state.
+        opt_state: Rebuilds the optimiser's.
+        sizes: How many of the stored arrays are parameters, and how many are state.
+        fallbacks: Filled in by tracing: why a partly trained leaf has to be built whole.
     """
 
-    objective: Objective
+    objective: Objective = dataclasses.field(compare=False)
     optimizer: Any
-    plan: Plan
-    cohorts: tuple[cohorts.Cohort, ...]
-    rebuild_state: Rebuild
-    rebuild_optimizer: Rebuild
-    fallbacks: dict[str, str] = dataclasses.field(default_factory=dict)
+    fixed: Skeleton
+    state: Skeleton
+    opt_state: Skeleton
+    sizes: tuple[int, int]
+    cohorts: tuple["cohorts.Cohort", ...] = dataclasses.field(compare=False)
+    cohorts_key: Any
+    watches: list[Watch | None]
+    fallbacks: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
-    def __call__(self, template: Template, owned: Owned, borrowed: Borrowed, batch: Any) -> Any:
-        """The next `owned`; the kept leaves that changed, by position; and the step's result."""
-        plan, owned = self.plan, owned.plain()
-        loss = extract(self.objective.loss, is_array)[1](borrowed.loss)
-        objective = dataclasses.replace(self.objective, loss=loss)
-        scattered = iter(borrowed.scattered)
-        picks = [
-            Points(p.shape, next(scattered)) if isinstance(p, Points) else p for p in plan.picks
+    @classmethod
+    def of(cls, objective: Objective, contents: Contents) -> tuple["Step", list[Any], list[Any]]:
+        """The step for these contents, the arrays that it replaces, and its fixed ones."""
+        fixed, fixed_skeleton = take_out((Rest(contents.layout), objective.loss), is_array)
+        state, state_skeleton = take_out(contents.state, is_numeric)
+        moments, opt_skeleton = take_out(contents.opt_state, lambda _: True)
+        key = [
+            ({p: fingerprint(x) for p, x in c.members.items()}, c.lags) for c in contents.cohorts
         ]
+        skeletons, sizes = (
+            (fixed_skeleton, state_skeleton, opt_skeleton),
+            (len(contents.arrays), len(state)),
+        )
+        step = cls(
+            objective,
+            contents.optimizer,
+            *skeletons,
+            sizes,
+            contents.cohorts,
+            key,
+            _watches(contents),
+        )
+        return step, [as_strong_array(x) for x in (*contents.arrays, *state, *moments)], fixed
 
-        def evaluate(trained: Sequence[Any]) -> Outcome:
+    def parts(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The parameters, the state and the optimiser's state among plain stored arrays."""
+        params, both = self.sizes[0], sum(self.sizes)
+        return list(arrays[:params]), list(arrays[params:both]), list(arrays[both:])
+
+    def __call__(
+        self,
+        template: Template,
+        may_bundle: bool,
+        stored: list[Any],
+        bundling: Bundling,
+        fixed: list[Any],
+        batch: Any,
+    ) -> Stepped:
+        rest, loss = self.fixed(fixed)
+        layout, objective = layout_of(rest), dataclasses.replace(self.objective, loss=loss)
+        arrays, state, _ = self.parts(bundling.fetch(stored))
+
+        def on_model(model: PyTree) -> Outcome:
             # NNX lets a function change only the objects that were made under its own trace.
             call = template.treedef.unflatten(template.leaves(batch))
-            return objective(plan, trained, borrowed.kept, self.rebuild_state(owned.state), call)
+            return objective(model, layout, self.state(state), call)
 
-        def value_fn(half: PyTree) -> Any:
-            # A line search may try values of a wider dtype than the model's.
-            pairs = zip(jax.tree.leaves(half), owned.trained, strict=True)
-            values = [value.astype(array.dtype) for value, array in pairs]
-            return evaluate(list(map(put, picks, owned.trained, values))).value
+        def evaluate(params: PyTree) -> tuple[Any, Any]:
+            params = layout.as_params(jax.tree.leaves(params))
+            outcome, fallbacks = call_combined(on_model, params, rest, (), {})
+            self.fallbacks.update(fallbacks)
+            return outcome.value, split_result(outcome)
 
-        outcome, gradients = self._differentiate(evaluate, owned.trained, picks)
-        changed = dict(outcome.changed)
-        trained = list(map(changed.pop, plan.trained, owned.trained))
-        packed = list(map(take, picks, trained))
-        # JAX's gradient of a real loss is the conjugate of the direction of steepest ascent.
-        grad = plan.half([jnp.conj(g) if jnp.iscomplexobj(g) else g for g in gradients])
-        params, extras = plan.half(packed), {"value": outcome.value, "grad": grad}
-        updates, state = cohorts.update(
-            lambda state: self.optimizer.update(grad, state, params, value_fn=value_fn, **extras),
-            cohorts.Progress(self.rebuild_optimizer(owned.optimizer), self.cohorts),
-            plan,
+        def differentiate(params: PyTree) -> tuple[Outcome, PyTree]:
+            (_, (computed, recipe)), grads = jax.value_and_grad(evaluate, has_aux=True)(params)
+            # JAX's gradient of a real loss is the conjugate of the direction of steepest ascent.
+            grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
+            return recipe.cook([], computed), grads
+
+        outcome, grads = differentiate(layout.as_params(arrays))
+        functions = (lambda params: evaluate(params)[0]), (lambda params: differentiate(params)[1])
+        # The arrays that an NNX model runs, such as statistics, are guarded as `state` is.
+        places = places_of_kept(layout)
+        running = {
+            p: array
+            for p, array in outcome.changed.items()
+            if p in places and p not in {x.position for x in layout.trained}
+        }
+        extra = [fixed[places[position]] for position in running]
+        watches = [*self.watches, *(Watch(quoted(layout.names[position])) for position in running)]
+
+        def advance(old: list[Any]) -> list[Any]:
+            arrays, _, moments = self.parts(old)
+            arrays, moments = self._update(layout, outcome, grads, functions, arrays, moments)
+            return [*arrays, *outcome.state, *moments]
+
+        changes = list(zip(extra, running.values(), strict=True))
+        stored, bundling, kept, flags, legend = guarded(
+            advance, stored, bundling, changes, watches, may_bundle
         )
-        packed = jax.tree.leaves(apply_updates(params, plan.half(updates)))
-        owned = Owned(
-            list(map(defer, picks, map(as_strong_array, trained), map(as_strong_array, packed))),
-            outcome.state,
-            [as_strong_array(leaf) for leaf in jax.tree.leaves(state)],
-        )
+        changed = {places[position]: array for position, array in zip(running, kept, strict=True)}
         result = (outcome.value, outcome.aux) if objective.has_aux else outcome.value
-        return owned, changed, split_result(result)
+        return Stepped(stored, bundling, changed, flags, legend, split_result(result))
 
-    def _differentiate(
-        self, evaluate: Callable[[Sequence[Any]], Outcome], trained: list[Any], picks: list[Any]
-    ) -> tuple[Outcome, list[Any]]:
-        rebuild: list[Rebuild] = []
+    def _update(
+        self,
+        layout: Layout,
+        outcome: Outcome,
+        grads: PyTree,
+        functions: Any,
+        arrays: list[Any],
+        moments: list[Any],
+    ) -> tuple[list[Any], list[Any]]:
+        """The next parameters, and the leaves of the optimiser's next state."""
+        parameters, opt_state = layout.parameters, self.opt_state(moments)
+        arrays = [
+            _overwritten(array, outcome.changed.get(parameter.leaf.position), parameter.leaf.dtype)
+            for parameter, array in zip(parameters, arrays, strict=True)
+        ]
+        params = layout.as_params(arrays)
+        extras = calling.extra_arguments(
+            self.optimizer, opt_state, outcome.value, grads, *functions
+        )
 
-        def loss(arrays: list[Any]) -> tuple[Any, list[Any]]:
-            outcome = evaluate(arrays)
-            traced, rebuild_outcome = extract(outcome)
-            rebuild.append(rebuild_outcome)
-            return outcome.value, traced
+        def optimize(moments: list[Any]) -> list[Any]:
+            updates, state = calling.update(
+                self.optimizer, grads, self.opt_state(moments), params, **extras
+            )
+            _check_results(layout, updates, opt_state, state)
+            return [as_strong_array(x) for x in (*updates, *jax.tree.leaves(state))]
 
-        names = [self.plan.skeleton.names[position] for position in self.plan.trained]
-        (value, traced), gradients, fallbacks = packed_gradients(loss, trained, picks, names)
-        self.fallbacks.update(fallbacks)
-        return rebuild[-1](traced)._replace(value=value), gradients
+        slots = slots_of(self.optimizer, opt_state, layout, arrays) if self.cohorts else []
+        results = cohorts.update(optimize, moments, self.cohorts, slots, parameters)
+        arrays, limits = apply_updates(arrays, results[: len(arrays)]), limits_of(layout)
+        for i, parameter in enumerate(parameters):
+            if parameter.leaf.position in limits:
+                # Clipping would hide an infinite step from the guard.
+                clipped = jnp.clip(arrays[i], *limits[parameter.leaf.position])
+                arrays[i] = jnp.where(jnp.isfinite(arrays[i]), clipped, arrays[i])
+        return list(map(as_strong_array, arrays)), results[len(arrays) :]
+
+
+def places_of_kept(layout: Layout) -> dict[int, int]:
+    """By position, the place of each of a model's kept arrays among a step's fixed ones."""
+    positions = (position for position, leaf in enumerate(layout.kept) if is_array(leaf))
+    return {position: place for place, position in enumerate(positions)}
+
+
+def _overwritten(array: Any, change: Any, dtype: Any) -> Any:
+    """A parameter after the model has written `change` over it. An unchanged master stays."""
+    if change is None:
+        return array
+    seen = array.astype(jax.dtypes.canonicalize_dtype(dtype))
+    return jnp.where(change.astype(seen.dtype) == seen, array, change.astype(array.dtype))
+
+
+def _check_results(layout: Layout, updates: list[Any], before: Any, after: Any) -> None:
+    for parameter, update in zip(layout.parameters, updates, strict=True):
+        if shape_of(update) != parameter.shape:
+            raise ValueError(
+                f"The optimiser gave an update of {describe(update)} for {quoted(parameter.name)}, "
+                f"whose trained values have shape {parameter.shape}. One that wants a gradient for "
+                "each example, as dpsgd does, needs a loop of your own: see `split` and `combined`."
+            )
+    if list(map(shape_of, flatten(before)[0])) != list(map(shape_of, flatten(after)[0])):
+        raise ValueError(
+            "The optimiser's state changed its shapes in a step, so it cannot be kept in place. "
+            "Use a loop of your own: see `split` and `combined`."
+        )
+
+
+def _watches(contents: Contents) -> list[Watch | None]:
+    watches: list[Watch | None] = []
+    for parameter, array in zip(contents.layout.parameters, contents.arrays, strict=True):
+        dtype = parameter.leaf.dtype
+        overflows = jnp.finfo(dtype).maxexp < jnp.finfo(array.dtype).maxexp
+        is_value = not (parameter.factor or parameter.leaf.mappings)
+        watches.append(Watch(quoted(parameter.name), dtype if overflows and is_value else None))
+    state = Outline({"state": contents.state})
+    pairs = zip(state.names, state.leaves, strict=True)
+    watches += [Watch(quoted(name)) for name, leaf in pairs if is_numeric(leaf)]
+    return [*watches, *map(_watch_of_slot, contents.memory().slots)]
+
+
+def _watch_of_slot(slot: Slot) -> Watch | None:
+    # Optimisers keep infinities of their own, in scalars and in a line search.
+    if "Linesearch" in slot.owner_type:
+        return None
+    if slot.parameter:
+        return Watch(quoted(slot.parameter.name))
+    return Watch(f"the optimiser's {slot.field}") if slot.content is Content.UNKNOWN else None

@@ -1,51 +1,67 @@
 """`Trainer`: a whole fine-tuning or fitting job."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
-import optax
 from jaxtyping import Array, Float
 
-from treefreeze._optimizers.filtered import with_extra_args
+from treefreeze._errors import listed, quoted, warn
+from treefreeze._jit.jit import filter_jit
+from treefreeze._optimizers.calling import Optimizer, with_extra_args
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
-from treefreeze._trainer import checkpoint, loop
-from treefreeze._trainer.cohorts import Progress, carry_over
+from treefreeze._split.planning import plan
+from treefreeze._split.rest import Rest, layout_of, plain_leaves
+from treefreeze._split.rule import Via, as_rules
+from treefreeze._split.values import initial_arrays
+from treefreeze._trainer import checkpoint, contents, loop, resplit
+from treefreeze._trainer.contents import Contents
+from treefreeze._trainer.guard import report
+from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
-from treefreeze._trainer.plan import Plan
-from treefreeze._trainer.run import Run, Setup
+from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
+from treefreeze._transforms.combined import call_combined
+from treefreeze._transforms.tracing import ShortTraceback
 from treefreeze._transforms.wrapper import expose_self
-from treefreeze._trees.flatten import PyTree
+from treefreeze._trees.collections import linen_collections
+from treefreeze._trees.flatten import PyTree, flatten
 
 _Model = TypeVar("_Model")
+_T = TypeVar("_T")
+_REPLACEABLE = ("model", "params", "optimizer", "opt_state", "state")
 
 
 class Trainer(Generic[_Model]):
     """Trains the selected part of a model, in one compiled step that reuses its buffers.
 
-    It never invalidates or changes an array that you passed in or were handed. To make that so,
-    the step after you read `model`, `state` or `opt_state` first copies their trained arrays.
-    Ctrl-C waits for the current step, so the trainer can be saved or go on afterwards.
+    It never invalidates or changes an array that you passed in or were handed. A step that would
+    make a finite trained value, moment or `state` value non-finite changes none of them, and gives
+    a `RuntimeWarning`. Ctrl-C and other signals wait for the current step.
 
-    What an NNX model changes in itself is carried from step to step, and a variable that two
-    layers share is one parameter. Complex gradients are conjugated, so that they descend. The
-    optimiser gets `value`, `grad` and `value_fn`, so `optax.lbfgs` works.
+    What an NNX model changes in its own state is carried from step to step. Complex gradients are
+    conjugated, so that they descend. The optimiser gets what it needs of the loss, so `optax.lbfgs`
+    and `optax.contrib.sam` work.
 
     Args:
         loss: `loss(model, *args, **kwargs)` gives a scalar, or `(value, aux)` with `has_aux`.
             With `state` it is `loss(model, state, *args, **kwargs)`, and gives
             `(value, new_state)` or `(value, (new_state, aux))`.
-        model: Any pytree.
-        optimizer: An Optax optimiser. It sees only `partition`'s selected half.
-        trainable: What to train, among the parameters.
-        frozen: What to leave out of that.
+        model: Any pytree, such as a dict, an Equinox module or an NNX module.
+        optimizer: An Optax optimiser, or `groups` of them. It sees only `params`.
+        trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
+            a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
+        frozen: A spec for what to leave out of that.
         has_aux: Whether the loss has an auxiliary result.
-        state: What the loss updates by itself, such as batch statistics.
+        state: A pytree that the loss updates by itself, such as batch statistics or a random key.
         donate: Reuse buffers. An error while a step runs then loses the run, and you `restore`.
             With `False` the trainer survives such errors, and each step waits for the device.
         trace: A spec for Python numbers among a step's arguments to trace, as in `filter_jit`.
+        via: How parts train: a rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list.
+        masters: Hold trained leaves that are narrower than float32 in float32, as in `split`.
 
     Examples:
         >>> def loss(model, x, y):
@@ -64,7 +80,7 @@ class Trainer(Generic[_Model]):
         self,
         loss: Callable[..., Any],
         model: _Model,
-        optimizer: optax.GradientTransformation | optax.MultiSteps,
+        optimizer: Optimizer,
         *,
         trainable: SpecLike = True,
         frozen: SpecLike = False,
@@ -72,46 +88,85 @@ class Trainer(Generic[_Model]):
         state: PyTree = None,
         donate: bool = True,
         trace: SpecLike = False,
+        via: Via = (),
+        masters: bool = True,
     ) -> None:
         if not callable(loss):
             raise TypeError("The loss comes first: Trainer(loss, model, optimizer).")
-        setup = Setup(
-            Objective(expose_self(loss), has_aux, has_state=state is not None),
-            with_extra_args(optimizer),
-            donate,
-            None if trace is False else as_spec(trace),
-        )
-        plan = Plan.resolve(model, trainable, frozen)
-        self._run = Run(setup, plan, model, state, Progress(setup.fresh_state(plan, model)), 0)
+        optimizer, outline = with_extra_args(optimizer), contents.outline_to_train(model)
+        layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
+        if trainable is True:
+            _warn_of_collections(outline, layout.picks())
+        arrays = initial_arrays(layout, outline.leaves)
+        first = Contents(optimizer, contents.with_snapshots(layout), arrays, state, None)
+        objective = Objective(expose_self(loss), has_aux, has_state=state is not None)
+        trace = None if trace is False else as_spec(trace)
+        self._run = Run(objective, first.restarted(), donate, trace)
+        self._originals = _numpy_originals(layout.kept, first.layout.kept)
+
+        def evaluate(fun: Any, arrays: list[Any], rest: Rest, args: Any, kwargs: Any) -> Any:
+            return call_combined(fun, layout_of(rest).as_params(arrays), rest, args, kwargs)[0]
+
+        self._evaluate = filter_jit(evaluate)  # a function of its own, to be freed with the trainer
 
     @property
     def model(self) -> _Model:
-        """The model as trained so far. Its wholly frozen leaves are the objects that you passed."""
-        return self._run.model()
+        """A plain model, as trained so far. Its wholly frozen leaves are the objects you passed.
+
+        Low-rank parts are merged, and a partly trained array is built whole. So at every step of a
+        large model, use `params` or `evaluate` instead.
+        """
+        with self._run.lock:
+            arrays, layout = self._run.read(PARAMS), self._run.layout
+            self._run.skipped()
+        with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
+            leaves = plain_leaves(layout, arrays)
+        for position, (original, copy) in self._originals.items():
+            if leaves[position] is copy and original.tobytes() == copy.tobytes():
+                leaves[position] = original
+        return layout.unflatten(leaves)
+
+    @property
+    def params(self) -> PyTree:
+        """The trained values, as `split` gives them. To read them copies nothing else."""
+        with self._run.lock:
+            return self._run.layout.as_params(self._run.read(PARAMS))
+
+    @property
+    def rest(self) -> Rest:
+        """The rest of the model: `combine(trainer.params, trainer.rest)` is `trainer.model`."""
+        return Rest(self._run.layout)
 
     @property
     def state(self) -> PyTree:
         """The latest state from the loss, or `None` if it has none."""
-        return self._run.state()
+        with self._run.lock:
+            return self._run.definition.state(self._run.read(STATE))
 
     @property
     def opt_state(self) -> PyTree:
-        """The optimiser's state, which is over the selected half."""
-        return self._run.progress().state
+        """The optimiser's state, which is over `params`."""
+        with self._run.lock:
+            return self._run.definition.opt_state(self._run.read(OPT_STATE))
 
     @property
     def selection(self) -> Selection:
         """What is being trained."""
-        return self._run.plan.selection
+        return self._run.layout.selection()
 
     @property
     def steps(self) -> int:
-        """The number of steps taken."""
+        """The number of steps taken, whether or not they were applied."""
         return self._run.steps
 
     @property
+    def skipped(self) -> int:
+        """How many steps were not applied, because they were not finite."""
+        return self._run.skipped()
+
+    @property
     def fallbacks(self) -> dict[str, str]:
-        """The partly selected leaves that cost a dense gradient, each with the line that is why.
+        """The partly trained leaves that a step builds whole, each with the line that is why.
 
         It is filled in by `step` and `lower`.
         """
@@ -120,60 +175,194 @@ class Trainer(Generic[_Model]):
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Take one step, without waiting for the device. The arguments go to the loss.
 
+        If the step is refused, the warning comes with a later one, or at the latest when `model`
+        or `skipped` is read.
+
         Returns:
             The loss before the update, or `(value, aux)` with `has_aux`.
         """
-        return self._run.step((args, kwargs))
+        with ShortTraceback():
+            result = self._run.step((args, kwargs))
+        report(self._run.poll())
+        return result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """Lower the step without taking it, to read its FLOPs and memory from `.compile()`."""
-        return self._run.lower((args, kwargs))
+        """Lower the step for these arguments, without taking it.
+
+        Returns:
+            JAX's lowered program. Read its FLOPs and memory from `.compile()`.
+        """
+        with ShortTraceback():
+            return self._run.lower((args, kwargs))
 
     def fit(
-        self, batches: Any = None, steps: int | None = None, progress: bool = True
+        self,
+        batches: Any = None,
+        steps: int | None = None,
+        progress: bool = True,
+        callback: Callable[[Any, Any], Any] | None = None,
+        every: int = 1,
     ) -> Float[Array, " steps"]:
-        """Take a step for each batch, and return the losses.
+        """Take a step for each batch. It stops, with a `RuntimeWarning`, at one that is refused.
 
         Args:
             batches: An iterable. A tuple in it is spread over the loss's arguments. Leave it out
-                if the loss needs no data.
+                if the loss needs no data, and the steps run inside a compiled loop.
             steps: Stop after this many, if the batches have not run out before.
             progress: Show a bar with the loss; in a log file, a line every ten seconds.
+            callback: Called as `callback(trainer, result)`, with what the last step returned. It
+                may read, save or change the trainer. To stop, it returns a true boolean.
+            every: How many steps of this call pass between callbacks.
+
+        Returns:
+            The loss before each step. From a refused step on they are NaN, to the full length if
+            that is known.
         """
-        return loop.fit(lambda: self._run, batches, steps, progress)
+        if callback is not None and not callable(callback):
+            raise TypeError(
+                f"`callback` must be a function of (trainer, result), not {callback!r}."
+            )
+        if every < 1:
+            raise ValueError(f"`every` is a number of steps, so at least 1, and is {every}.")
+        bound = callback and functools.partial(callback, self)
+        with ShortTraceback():
+            return loop.fit(self._run, batches, steps, progress, bound, every)
 
-    def reselect(self, *, trainable: SpecLike = True, frozen: SpecLike = False) -> None:
-        """Replace the selection, as for gradual unfreezing.
+    def evaluate(self, fun: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Call `fun(model, *args, **kwargs)` on the current model, and copy nothing large.
 
-        Under SGD, the Adam family and Lion, elements that stay trainable go on exactly as before,
-        and new ones start as under a fresh optimiser. Schedules keep the global step. State that
-        is not shaped like the parameters, such as Adafactor's, restarts with a warning.
+        It is compiled once for each function, as by `filter_jit`, so reuse one rather than write a
+        new `lambda` each time. What it changes in an NNX model is not kept.
+
+        Returns:
+            What `fun` returns.
         """
         run = self._run
-        model = run.model()
-        plan = Plan.resolve(model, trainable, frozen)
-        if plan.selection != run.plan.selection:
-            progress = Progress(run.setup.fresh_state(plan, model))
-            if run.steps:
-                progress = carry_over(run.progress(), run.plan, plan, progress.state, model)
-            self._run = Run(run.setup, plan, model, run.state(), progress, run.steps)
+        with ShortTraceback(), run.lock:
+            arrays, _, _ = run.peek()
+            result = self._evaluate(expose_self(fun), arrays, run.placed_rest(), args, kwargs)
+            if not set(map(id, arrays)).isdisjoint(map(id, flatten(result)[0])):
+                run.read(PARAMS)
+            return result
 
-    def save(self, file: str | os.PathLike[str]) -> None:
-        """Write the whole run: the model, both states, the selection and the step count.
+    def replace(
+        self,
+        *,
+        model: _Model | None = None,
+        params: PyTree = None,
+        optimizer: Optimizer | None = None,
+        opt_state: PyTree = None,
+        state: PyTree = None,
+    ) -> None:
+        """Change what is given, in place, and keep the rest. Like arrays do not recompile.
 
-        For a small file of just the trained values, write
-        `treefreeze.save(file, trainer.model, trainer.selection)`.
+        Args:
+            model: A model with the same names and shapes, such as a pruned one. An element that
+                is unchanged keeps its master. Under `low_rank`, pass `params` instead.
+            params: A tree like `trainer.params`.
+            optimizer: Another optimiser, such as one with a new learning rate. Each state in its
+                chain is kept if the old one had a state of that type and those shapes. Injected
+                hyperparameters are the new one's. Moments that are lost get a warning.
+            opt_state: A tree like `trainer.opt_state`.
+            state: The loss's next state.
+
+        Raises:
+            ValueError: Something does not fit. The trainer is then as it was.
         """
-        checkpoint.save(file, self._run)
+        if state is not None and not self._run.objective.has_state:
+            raise ValueError("This trainer's loss takes no `state`. Make a new Trainer with one.")
+        with HeldSignals(), self._run.lock:
+            new = old = self._run.contents()
+            if model is not None:
+                new = resplit.with_model(new, model)
+            if params is not None:
+                new = contents.with_params(new, params)
+            if optimizer is not None:
+                new = contents.with_optimizer(
+                    new, with_extra_args(optimizer), opt_state is not None or not old.steps
+                )
+            if opt_state is not None:
+                new = contents.with_opt_state(new, opt_state, old.cohorts)
+            if state is not None:
+                new = dataclasses.replace(new, state=state)
+            self._run.load(new)
+
+    def reselect(
+        self,
+        *,
+        trainable: SpecLike = True,
+        frozen: SpecLike = False,
+        via: Via | None = None,
+        fresh: bool = True,
+    ) -> None:
+        """Replace the selection, as for gradual unfreezing or sparse training.
+
+        Elements that stay trainable go on exactly as before, with their masters and moments.
+        Schedules keep the global step. State that is not shaped like the parameters, such as
+        Adafactor's, restarts with a warning.
+
+        Args:
+            trainable: A spec for what to train from now on.
+            frozen: A spec for what to leave out of that.
+            via: The rules from now on. `None` keeps them. A low-rank leaf that stops training
+                keeps its merged value.
+            fresh: Start new elements as a fresh optimiser would, with a step count of their own.
+                With `False` they get initial moments under the global count. Then many calls cost
+                no more than one, and a scattered mask of as many elements does not recompile.
+        """
+        with HeldSignals(), self._run.lock:
+            old = self._run.contents()
+            rules = old.layout.rules if via is None else as_rules(via)
+            self._run.load(resplit.reselected(old, trainable, frozen, rules, fresh))
+
+    def save(self, file: str | os.PathLike[str], whole: bool = True) -> None:
+        """Write the run: the model, its masters, both states, the selection and the step count.
+
+        It may be called from another thread, or from a signal handler.
+
+        Args:
+            file: The path to write. If that fails, an older file there is intact.
+            whole: With `False`, leave out the frozen values that are still those of the model
+                that the trainer was made with. `restore` then takes them from its own trainer.
+        """
+        checkpoint.save(file, self._run.contents(), whole)
 
     def restore(self, file: str | os.PathLike[str]) -> None:
         """Go on from a file that `save` wrote, bit for bit and with its selection.
 
+        The trainer must have the same kind of model, state, optimiser and rules. Numbers that an
+        optimiser only closes over, such as a plain learning rate, cannot be checked, and stay this
+        trainer's. Injected hyperparameters are state, and become the file's.
+
+        Args:
+            file: The path to read.
+
         Raises:
-            ValueError: The file is damaged, or is of another kind of model, state or optimiser.
-                The trainer is then as it was.
+            ValueError: The file is damaged or does not fit, or this trainer does not have the
+                frozen values that the file left out. The trainer is then as it was.
         """
-        self._run = checkpoint.restore(file, self._run)
+        with HeldSignals(), self._run.lock:
+            self._run.load(checkpoint.restore(file, self._run.blank_contents()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _REPLACEABLE:
+            raise AttributeError(f"To change a trainer's {name}, call trainer.replace({name}=...).")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<Trainer at step {self.steps:,}, training {self.selection.size:,} elements>"
+
+
+def _numpy_originals(given: list[Any], copies: list[Any]) -> dict[int, tuple[Any, Any]]:
+    """By position, each NumPy array that the caller passed, and the trainer's copy of it."""
+    pairs = enumerate(zip(given, copies, strict=True))
+    return {position: pair for position, pair in pairs if pair[0] is not pair[1]}
+
+
+def _warn_of_collections(outline: Any, picks: list[Any]) -> None:
+    nodes = linen_collections(outline)
+    if names := [quoted(n.name) for n in nodes if any(picks[p] is not False for p in n.positions)]:
+        warn(
+            f'`trainable` is True, so {listed(names)} will train beside "params". If only that '
+            "collection should, name it in `trainable`; to train all, pass trainable=is_parameter."
+        )

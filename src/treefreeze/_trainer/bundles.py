@@ -1,0 +1,85 @@
+"""Passing many small arrays through a compiled step as a few vectors.
+
+Each buffer that goes through a jitted call costs about a microsecond, and each that is checked and
+kept or replaced costs a kernel. In a small model that is most of a step's time.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treefreeze._trees.leaves import Shape, committed_sharding
+
+_SMALL = 1024  # elements; a larger array costs more to copy than to pass
+_FEWEST, _MOST = 8, 48  # arrays in a bundle; XLA is slow to compile a longer one
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Bundling:
+    """How a list of arrays is stored: the loose ones as they are, and then each bundle.
+
+    Attributes:
+        shapes: The shape of each array.
+        bundles: For each bundle, the positions of the arrays that lie end to end in it.
+    """
+
+    shapes: tuple[Shape, ...]
+    bundles: tuple[tuple[int, ...], ...] = ()
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any], allowed: Sequence[bool]) -> "Bundling":
+        small = collections.defaultdict(list)
+        for position, array in enumerate(arrays):
+            if allowed[position] and 0 < array.size <= _SMALL and array.dtype.itemsize >= 4:
+                small[array.dtype].append(position)
+        bundles = (
+            tuple(positions[start : start + _MOST])
+            for positions in small.values()
+            for start in range(0, len(positions) - _FEWEST + 1, _MOST)
+        )
+        return cls(tuple(array.shape for array in arrays), tuple(bundles))
+
+    @functools.cached_property
+    def loose(self) -> list[int]:
+        bundled = set(itertools.chain(*self.bundles))
+        return [position for position in range(len(self.shapes)) if position not in bundled]
+
+    def store(self, arrays: Sequence[Any]) -> list[Any]:
+        vectors = (jnp.concatenate([arrays[p].ravel() for p in bundle]) for bundle in self.bundles)
+        return [*(arrays[position] for position in self.loose), *vectors]
+
+    def store_on_host(self, arrays: Sequence[Any]) -> list[Any]:
+        """`store`, without compiling anything."""
+        stored = [arrays[position] for position in self.loose]
+        for bundle in self.bundles:
+            members = jax.device_get([arrays[position] for position in bundle])
+            vector = np.concatenate([member.ravel() for member in members])
+            stored.append(jax.device_put(vector, committed_sharding(arrays[bundle[0]])))
+        return stored
+
+    def fetch(self, stored: Sequence[Any]) -> list[Any]:
+        """The inverse of `store`."""
+        arrays = dict(zip(self.loose, stored, strict=False))
+        if self.bundles:
+            arrays.update(_unbundle(self, stored[len(self.loose) :]))
+        return [arrays[position] for position in range(len(self.shapes))]
+
+
+@functools.partial(jax.jit, inline=True)
+def _unbundle(bundling: Bundling, vectors: Sequence[Any]) -> dict[int, Any]:
+    arrays = {}
+    for bundle, vector in zip(bundling.bundles, vectors, strict=True):
+        shapes = [bundling.shapes[position] for position in bundle]
+        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        for position, shape, (start, stop) in zip(bundle, shapes, edges, strict=True):
+            arrays[position] = jax.lax.slice(vector, [start], [stop]).reshape(shape)
+    return arrays
