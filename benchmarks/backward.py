@@ -297,7 +297,10 @@ def sweep(rounds, runs=16):
         compiled = jax.jit(jax.vmap(jax.grad(loss), (0, None, None))).lower(*args).compile()
         return functools.partial(compiled, *args)
 
-    steps = {"ours": step(tfz.combined(work.loss), params, rest), "hand": step(loss, trained, frozen)}
+    steps = {
+        "ours": step(tfz.combined(work.loss), params, rest),
+        "hand": step(loss, trained, frozen),
+    }
     times = side_by_side(rounds, **steps)
     print(f"table, a sweep of {runs} gradients under vmap: {duration(times['ours'])}")
     report("time over that by hand", times["ours"] / times["hand"], at_most=1.25)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import resource
 import statistics
 import time
 
@@ -39,6 +40,13 @@ def duration(seconds):
         if seconds >= scale:
             return f"{seconds / scale:.3g} {unit}"
     return f"{seconds * 1e6:.0f} us"
+
+
+def resident_megabytes():
+    if not os.path.exists("/proc/self/statm"):
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # macOS: the peak, in bytes
+    with open("/proc/self/statm") as stats:
+        return int(stats.read().split()[1]) * resource.getpagesize() / 1e6
 
 
 def verdict(met):

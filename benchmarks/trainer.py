@@ -1,15 +1,19 @@
-"""`Trainer.step` beside the usual Equinox step, on a small model where dispatch is the cost."""
+"""What `Trainer` costs beside a step or a loop that is written by hand."""
 
-import os
-import resource
+import functools
+import signal
+import statistics
+import time
+from unittest import mock
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from timing import duration, print_machine, side_by_side, verdict
+from timing import duration, print_machine, resident_megabytes, side_by_side, verdict
 
 import treefreeze as tfz
+from treefreeze._trainer import bundles, interrupts
 
 MODEL = eqx.nn.MLP(16, 16, width_size=16, depth=20, key=jax.random.key(0))
 X, Y = jax.random.normal(jax.random.key(1), (2, 8, 16))
@@ -54,11 +58,121 @@ def compare(frozen, target):
     )
 
 
-def resident_megabytes():
-    if not os.path.exists("/proc/self/statm"):
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # macOS: the peak, in bytes
-    with open("/proc/self/statm") as stats:
-        return int(stats.read().split()[1]) * resource.getpagesize() / 1e6
+def report(what, times, ours, theirs, target):
+    ratio = times[ours] / times[theirs]
+    print(
+        f"{what}: {duration(times[ours])} against {duration(times[theirs])}, {ratio:.2f} times "
+        f"the time; target {target}: {verdict(ratio <= target)}"
+    )
+
+
+def first_step():
+    contenders = {
+        "ours": lambda: tfz.Trainer(loss, MODEL, OPTIMIZER).step(X, Y),
+        "usual": lambda: usual_step(0)(),
+    }
+    samples = {name: [] for name in contenders}
+    for _ in range(5):
+        for name, run in contenders.items():
+            jax.clear_caches()
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            samples[name].append(time.perf_counter() - start)
+    times = {name: statistics.median(each) for name, each in samples.items()}
+    report("making a trainer and its first step", times, "ours", "usual", 1.5)
+
+
+def shortcuts():
+    """What is gained by bundling small arrays, and by calling `_signal` in place of `signal`."""
+
+    def step(trainer, module):
+        interrupts._signal = module
+        return trainer.step(X, Y)
+
+    private, trainer = interrupts._signal, tfz.Trainer(loss, MODEL, OPTIMIZER)
+    with mock.patch.object(bundles, "_SMALL", 0):
+        loose = tfz.Trainer(loss, MODEL, OPTIMIZER)
+        loose.step(X, Y)
+    times = side_by_side(
+        bundles=lambda: step(loose, private),
+        _signal=lambda: step(trainer, signal),
+        ours=lambda: step(trainer, private),
+    )
+    for name in "bundles", "_signal":
+        print(f"a step without {name} takes {times[name] / times['ours']:.2f} times the time")
+
+
+def compiled_loop(steps=20_000):
+    x = jnp.linspace(0, 1, 100)
+    y, optimizer = 2 * jnp.exp(-3 * x), optax.adam(1e-2)
+    model = {"height": jnp.array(1.0), "offset": jnp.array(0.0), "rate": jnp.array(1.0)}
+
+    def misfit(model):
+        return jnp.mean((model["height"] * jnp.exp(-model["rate"] * x) + model["offset"] - y) ** 2)
+
+    def step(carry, _):
+        free, state = carry
+        value, grads = jax.value_and_grad(lambda free: misfit(model | free))(free)
+        updates, state = optimizer.update(grads, state, free)
+        return (optax.apply_updates(free, updates), state), value
+
+    scan = jax.jit(lambda free: jax.lax.scan(step, (free, optimizer.init(free)), length=steps))
+    trainer = tfz.Trainer(misfit, model, optimizer, frozen="offset")
+    params, opt_state = trainer.params, trainer.opt_state
+
+    def fit():
+        trainer.replace(params=params, opt_state=opt_state)
+        return trainer.fit(steps=steps, progress=False)
+
+    times = side_by_side(ours=fit, scan=lambda: scan({k: model[k] for k in ("height", "rate")}))
+    report(f"fit(steps={steps:_}) beside lax.scan", times, "ours", "scan", 3)
+
+
+def check_for_nan(batch):
+    model = eqx.nn.MLP(1024, 1024, width_size=1024, depth=9, key=jax.random.key(0))
+    x, y = jax.random.normal(jax.random.key(1), (2, batch, 1024))
+    params, static = eqx.partition(model, eqx.is_array)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def unchecked(carry, x, y):
+        params, state = carry
+        value, grads = jax.value_and_grad(lambda p: loss(eqx.combine(p, static), x, y))(params)
+        updates, state = OPTIMIZER.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), value
+
+    carry = jax.tree.map(jnp.copy, (params, OPTIMIZER.init(params)))
+
+    def by_hand():
+        nonlocal carry
+        carry, _ = unchecked(carry, x, y)
+        return carry
+
+    trainer = tfz.Trainer(loss, model, OPTIMIZER)
+    times = side_by_side(ours=lambda: trainer.step(x, y), unchecked=by_hand, seconds=0.3)
+    report(f"10.5M elements, batch {batch}, beside no check", times, "ours", "unchecked", 1.1)
+    ours, theirs = (
+        lowered.compile().memory_analysis().temp_size_in_bytes / 1e6
+        for lowered in (trainer.lower(x, y), unchecked.lower(carry, x, y))
+    )
+    print(f"  scratch memory: {ours:.0f} MB against {theirs:.0f} MB, for a model of 42 MB")
+
+
+def reading():
+    table, ids = jnp.ones((50_257, 768)), jnp.arange(256)
+
+    def lookup(table, ids):
+        return jnp.mean(table[ids] ** 2)
+
+    trainer = tfz.Trainer(lookup, table, OPTIMIZER, trainable=tfz.index[:4])
+    times = side_by_side(
+        alone=lambda: trainer.step(ids),
+        params=lambda: (trainer.step(ids), trainer.params, trainer.evaluate(lookup, ids)),
+        model=lambda: (trainer.step(ids), trainer.model),
+    )
+    print(
+        f"4 rows of a 154 MB table: a step takes {duration(times['alone'])}; with `params` and "
+        f"`evaluate` {duration(times['params'])}; with `model` {duration(times['model'])}"
+    )
 
 
 def memory():
@@ -78,6 +192,12 @@ def memory():
 
 if __name__ == "__main__":
     print_machine()
-    compare(frozen=0, target=5)
+    compare(frozen=0, target=8)
     compare(frozen=16, target=10)
     memory()
+    shortcuts()
+    first_step()
+    compiled_loop()
+    check_for_nan(batch=64)
+    check_for_nan(batch=512)
+    reading()

@@ -17,11 +17,19 @@ SIGNATURES = {
     "Packed": "(values)",
     "Trainer": (
         "(loss, model, optimizer, *, trainable=True, frozen=False, has_aux=False, state=None, "
-        "donate=True, trace=False)"
+        "donate=True, trace=False, via=(), masters=True)"
     ),
     "apply_updates": "(model, updates)",
     "assert_frozen": "(before, after, spec=True)",
     "at": "(getter, *, optional=False)",
+    "bounded": "(spec, low=None, high=None)",
+    "combined": "(fun)",
+    "groups": "(optimizers, rest=None)",
+    "low_rank": "(spec, rank, *, in_axis, key, alpha=None, stacked=0)",
+    "LowRank": "(down, up)",
+    "mapped": "(spec, forward, inverse)",
+    "split": "(model, *, trainable=True, frozen=False, via=(), masters=True)",
+    "tied": "(*specs, scalar=False)",
     "combine": "(*pytrees, is_leaf=None)",
     "diagnose": "(fun, tree, /, *args, has_aux=False, trainable=True, frozen=False, **kwargs)",
     "filter": "(pytree, filter_spec, inverse=False, replace=None, is_leaf=None)",
@@ -41,7 +49,7 @@ SIGNATURES = {
     "path": "(*patterns, optional=False)",
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, max_rows=40)",
-    "ravel": "(tree, *, trainable=True, frozen=False)",
+    "ravel": "(tree, *, trainable=True, frozen=False, via=())",
     "save": "(file, tree, spec=is_array_like)",
     "select": "(tree, spec)",
     "soft_add": "(array, index, value, *, axis=0, width=0.75, exact=False)",
@@ -51,14 +59,26 @@ SIGNATURES = {
     "summary": "(tree, *, trainable=True, frozen=False, max_rows=40)",
     "Trainer.step": "(self, /, *args, **kwargs)",
     "Trainer.lower": "(self, /, *args, **kwargs)",
-    "Trainer.fit": "(self, batches=None, steps=None, progress=True)",
-    "Trainer.reselect": "(self, *, trainable=True, frozen=False)",
-    "Trainer.save": "(self, file)",
+    "Trainer.fit": "(self, batches=None, steps=None, progress=True, callback=None, every=1)",
+    "Trainer.evaluate": "(self, fun, /, *args, **kwargs)",
+    "Trainer.replace": "(self, *, model=None, params=None, optimizer=None, opt_state=None, state=None)",
+    "Trainer.reselect": "(self, *, trainable=True, frozen=False, via=None, fresh=True)",
+    "Trainer.save": "(self, file, whole=True)",
+    "Unravel.__call__": "(self, vector, *, fill=None)",
+    "Unravel.pack": "(self, tree)",
     "Trainer.restore": "(self, file)",
 }
 VALUES = {
+    "Diagnosis",
+    "Finding",
+    "Rest",
+    "Rule",
     "Selection",
     "SelectionError",
+    "Spec",
+    "SpecLike",
+    "Summary",
+    "Unravel",
     "index",
     "is_array",
     "is_array_like",
@@ -89,7 +109,8 @@ def test_results_keep_their_public_attributes():
     for value, attributes in [
         (tfz.select(x, True), "paths size"),
         (tfz.partition(x, tfz.index[0])[0], "values"),
-        (tfz.ravel(x)[1], "names"),
+        (tfz.ravel(x)[1], "names bounds pack"),
+        (tfz.split(x)[1], "bounds trainable via"),
         (tfz.summary(x), "trainable frozen"),
         (lowered, "lowered as_text compile"),
         (lowered.compile(), "compiled"),
@@ -97,7 +118,7 @@ def test_results_keep_their_public_attributes():
         (report.findings[0], "kind paths operation file line repairable advice"),
         (
             tfz.Trainer(jnp.sum, x, optax.sgd(1.0)),
-            "model state opt_state selection steps fallbacks",
+            "model state opt_state selection steps fallbacks params rest skipped",
         ),
     ]:
         assert set(attributes.split()) <= set(dir(value))

@@ -225,3 +225,16 @@ def test_rngs_as_state_advance():
     rngs = nnx.Rngs(0)
     expected = [jax.random.normal(rngs()) for _ in range(3)]
     np.testing.assert_allclose(trainer.fit(steps=3, progress=False), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("collection", ["constants", "perturbations"])
+def test_a_linen_collection_that_would_train_unasked_gets_a_warning(collection):
+    variables = {"params": {"w": jnp.ones(1)}, collection: {"c": jnp.ones(1)}}
+
+    def make(**specs):
+        return tfz.Trainer(lambda v: v[collection]["c"][0], variables, optax.sgd(1.0), **specs)
+
+    with pytest.warns(UserWarning, match=f'"{collection}" will train'):
+        assert make().selection.size == 2
+    sizes = [make(**x).selection.size for x in ({"trainable": "params"}, {"frozen": collection})]
+    assert sizes == [1, 1]

@@ -132,7 +132,7 @@ def test_one_array_in_two_places_is_two_parameters():
 def test_steps_reuse_their_buffers():
     trainer = tfz.Trainer(loss, make_model(), optax.adam(0.1), trainable=ROWS)
     memory = trainer.lower(X).compile().memory_analysis()
-    assert memory.alias_size_in_bytes >= 4 * (20 + 5 + 2 * (8 + 5))
+    assert memory.alias_size_in_bytes >= 4 * 3 * (8 + 5)  # the trained values and two moments
     trainer.step(X)
     gc.collect()
     before = len(jax.live_arrays())

@@ -12,13 +12,11 @@ from treefreeze._elements.picks import Pick, fingerprint
 from treefreeze._elements.repack import repack
 from treefreeze._errors import listed, warn
 from treefreeze._optimizers.cohorts import Cohort, rebase, regroup
-from treefreeze._optimizers.slots import Content, Slot, step_counts
+from treefreeze._optimizers.slots import CLOCKS, Content, Slot, step_counts
 from treefreeze._trees.leaves import on_host
 
-# Their scalars only say when to act, which is the same for every element.
-_CLOCKS = {"MultiStepsState"}
 # These read their learning rate's schedule from the count that corrects their moments.
-_SELF_SCHEDULED = {"MadgradState", "AdEMAMixState", "ScaleByAdemamixState"}
+_SELF_SCHEDULED = {"MadgradState"}
 
 
 class Memory(NamedTuple):
@@ -34,6 +32,7 @@ def to_selection(
 ) -> Memory:
     """`new`, a state from `init`, with what `old` knows of the elements that are `staying`."""
     restarting = _warn_of_restarts([*old.slots, *new.slots])
+    restarting |= {slot.owner for slot in new.slots if slot.is_of_line_search}
     known = dict(
         zip((s.key for s in old.slots), enumerate(jax.tree.leaves(old.state)), strict=True)
     )
@@ -79,7 +78,7 @@ def _warn_of_shared_scalars(slots: list[Slot]) -> None:
         for i, slot in enumerate(slots)
         if slot.content is Content.SCALAR
         and slot.owner in with_moments
-        and slot.owner_type not in _CLOCKS
+        and slot.owner_type not in CLOCKS
         and (i not in counts or slot.owner_type in _SELF_SCHEDULED)
     }
     if shared:

@@ -17,6 +17,11 @@ from treefreeze._trees.flatten import PyTree, children, key_value
 from treefreeze._trees.leaves import is_array, is_inexact_array_like, is_numeric, shape_of
 from treefreeze._trees.outline import Outline
 
+# The counts of these states only say when to act, which is the same for every element.
+CLOCKS = {"ApplyEvery", "MultiStepsState"}
+# Fields that hold what the optimiser was made with. The second is Muon's.
+_SETTINGS = ("hyperparams", "ns_coeffs")
+
 
 class Content(enum.Enum):
     """What one leaf of an optimiser's state holds."""
@@ -55,6 +60,11 @@ class Slot(NamedTuple):
     def owner_type(self) -> str:
         return self.owner.rpartition(".")[2] or "state"
 
+    @property
+    def is_of_line_search(self) -> bool:
+        """Such a slot only remembers the last search, and may hold infinity."""
+        return "Linesearch" in self.owner_type
+
 
 def slots_of(optimizer: Any, state: Any, layout: Layout, arrays: Sequence[Any]) -> list[Slot]:
     """A slot for each leaf of `state`, in order. `arrays` are those of `params`."""
@@ -88,7 +98,7 @@ class _Reader(NamedTuple):
 
     def walk(self, value: Any, owner: str, field: str, shares: Mapping[int, Any]) -> Iterator[Slot]:
         """`shares` has, for each parameter, the picks by which enclosing groups took part of it."""
-        is_setting = field.partition(".")[0] == "hyperparams"
+        is_setting = field.partition(".")[0] in _SETTINGS
         if isinstance(value, GroupsState):
             owner = _joined(owner, field, type(value).__name__)
             for i, (inner, members) in enumerate(zip(*value, strict=True)):
@@ -100,7 +110,9 @@ class _Reader(NamedTuple):
             for number, entry in entries.items():
                 parameter = self.parameters[number]
                 picks, arrays = (parameter.pick, *shares.get(number, ())), jax.tree.leaves(entry)
-                content = _content(arrays, parameter, picks)
+                # GaLore's arrays are in another basis, even where the shapes agree.
+                is_projected = "GaLoreState" in owner
+                content = Content.SUMMARY if is_projected else _content(arrays, parameter, picks)
                 yield from (Slot(owner, field, content, parameter, picks) for _ in arrays)
         elif (pairs := children(value)) is not None:
             if hasattr(value, "_fields"):
@@ -146,6 +158,7 @@ def step_counts(slots: Sequence[Slot]) -> dict[str, int]:
         if slot.content is Content.SCALAR
         and slot.field in ("count", "t")
         and slot.owner in with_moments
+        and slot.owner_type not in CLOCKS
     }
 
 

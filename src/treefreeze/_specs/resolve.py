@@ -89,10 +89,15 @@ def resolve_trainable(
     picks = _answer((is_parameter & trainable) - frozen, query)
     if not allow_empty:
         _check_nothing_is_hidden(~frozen & trainable, query)
-        _check_patterns_reach_parameters(trainable, query)
+        _check_patterns_reach_parameters(trainable, query, " in `trainable`")
         if all(pick is False for pick in picks):
             raise SelectionError(f"Nothing to train: {_why_nothing(trainable, frozen, query)}")
     return picks
+
+
+def check_reach(outline: Outline, spec: Spec) -> None:
+    """Refuse a spec with a pattern that reaches no parameter."""
+    _check_patterns_reach_parameters(spec, Query(outline, range(len(outline.leaves))), "")
 
 
 def concrete(outline: Outline, picks: Sequence[Any]) -> list[Pick]:
@@ -141,14 +146,14 @@ def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
         )
 
 
-def _check_patterns_reach_parameters(trainable: Spec, query: Query) -> None:
+def _check_patterns_reach_parameters(spec: Spec, query: Query, where: str) -> None:
     roles = roles_in(query)
-    for term, positive in trainable._terms():
+    for term, positive in spec._terms():
         if positive and isinstance(term, Locator) and not term.optional:
             for pattern, positions in term._reach(query):
                 if not any(roles[position] is Role.PARAMETER for position in positions):
                     raise SelectionError(
-                        f"{pattern!r} in `trainable` reaches no parameter: "
+                        f"{pattern!r}{where} reaches no parameter: "
                         + _explain_leaves(sorted(positions), query)
                     )
 

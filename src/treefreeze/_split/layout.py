@@ -14,7 +14,7 @@ from treefreeze._errors import listed, quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._specs.selection import Selection
 from treefreeze._split.low_rank import Factoring, LowRank, LowRankRule
-from treefreeze._split.maps import Mapping
+from treefreeze._split.maps import MappedPart
 from treefreeze._split.rule import Rule, reach_of
 from treefreeze._split.ties import Sources
 from treefreeze._trees import containers
@@ -82,7 +82,7 @@ class Trained(NamedTuple):
     pick: Pick
     untied: Pick | None = None
     sources: Sources | None = None
-    mappings: tuple[Mapping, ...] = ()
+    mappings: tuple[MappedPart, ...] = ()
     factoring: Factoring | None = None
     places: Any = None
     sharding: Any = None

@@ -50,14 +50,14 @@ def mapped(spec: SpecLike, forward: Callable[[Any], Any], inverse: Callable[[Any
     return MappedRule((as_spec(spec),), forward, inverse)
 
 
-class Mapping(NamedTuple):
+class MappedPart(NamedTuple):
     """One rule's share of a leaf: the rule's index, and its elements among the free ones."""
 
     rule: int
     pick: Pick
 
 
-def to_model(rules: Sequence[Any], mappings: Sequence[Mapping], values: Any) -> Any:
+def to_model(rules: Sequence[Any], mappings: Sequence[MappedPart], values: Any) -> Any:
     """A leaf's free values, in the model's units."""
     for index, pick in mappings:
         own = jnp.asarray(rules[index].forward(take(pick, values)))

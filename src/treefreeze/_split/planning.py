@@ -15,12 +15,12 @@ from treefreeze._elements.region import Points
 from treefreeze._errors import SelectionError, listed, quoted, warn
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.exclusions import named_and_excluded
-from treefreeze._specs.resolve import concrete, resolve_trainable
+from treefreeze._specs.resolve import check_reach, concrete, resolve_trainable
 from treefreeze._specs.selection import selection_of
 from treefreeze._split.bounds import BoundedRule, check_fits
 from treefreeze._split.layout import Layout, Structure, Trained
 from treefreeze._split.low_rank import Factoring, LowRankRule, factoring
-from treefreeze._split.maps import MappedRule, Mapping
+from treefreeze._split.maps import MappedPart, MappedRule
 from treefreeze._split.rule import Rule
 from treefreeze._split.ties import Picks, TiedRule, Ties
 from treefreeze._trees.leaves import is_array, is_number
@@ -106,12 +106,10 @@ class _Planner:
 
     def _reach(self, rule: Rule, spec: Any) -> Picks:
         try:
-            picks = self._resolve(spec, False, allow_empty=True)
-            self._resolve(spec | True, False, allow_empty=False)  # each pattern must reach one
+            check_reach(self.outline, spec)
+            return self._resolve(spec, False, allow_empty=True)
         except SelectionError as error:
-            message = str(error).replace(" in `trainable`", "")
-            raise SelectionError(f"In {rule._kind()}: {message}") from None
-        return picks
+            raise SelectionError(f"In {rule._kind()}: {error}") from None
 
     def _as_spec(self, picks: Picks) -> Any:
         aliases, count = self.structure.aliases, len(self.outline.leaves)
@@ -180,7 +178,7 @@ class _Planner:
                     name, shape = self.outline.names[position], self._shape(position)
                     check_fits(self.rules[index], name, shape, dtype)
                 elif isinstance(rule, MappedRule) and (own := intersection(own, free)) is not False:
-                    mappings.append(Mapping(index, within(free, own)))
+                    mappings.append(MappedPart(index, within(free, own)))
             for source in sources.positions if sources else ():
                 self._check_same_kind(position, source)
             places = places_of(pick) if isinstance(pick, Points) else None

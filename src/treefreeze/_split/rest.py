@@ -16,6 +16,7 @@ from treefreeze._split.rule import Rule
 from treefreeze._split.values import dense_leaves, limits_of, model_leaves
 from treefreeze._trees.flatten import PyTree, flatten
 from treefreeze._trees.leaves import is_array, is_traced
+from treefreeze._trees.roles import SetAside
 from treefreeze._trees.skeleton import Skeleton
 
 
@@ -25,7 +26,7 @@ class _Flat(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class Rest:
+class Rest(SetAside):
     """All of a model that is not in `params`: the second result of `split`.
 
     It is a pytree whose leaves are arrays and frozen parameters, and all else in it is static. So

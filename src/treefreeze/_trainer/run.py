@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from treefreeze._jit.programs import Programs
 from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout
+from treefreeze._split.rest import plain_leaves
 from treefreeze._trainer import statistics
 from treefreeze._trainer.compiled import CompiledStep, with_changes
 from treefreeze._trainer.contents import Contents
@@ -77,6 +78,7 @@ class Run:
         self._bundling = bundling_for(arrays, self.definition.watches, allowed=not on_mesh)
         self._stored, self._fixed = self._bundling.store_on_host(arrays), fixed
         self._plain: list[Any] | None = arrays
+        self._model_leaves: list[Any] | None = None
         self._seen = {PARAMS, STATE, OPT_STATE}
 
     @property
@@ -115,6 +117,15 @@ class Run:
             arrays = self.peek()[part]
             self._seen.add(part)
             return arrays
+
+    def model_leaves(self) -> list[Any]:
+        """The leaves of the plain model, which are built once between two steps."""
+        with self.lock:
+            arrays = self.read(PARAMS)
+            if self._model_leaves is None:
+                with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
+                    self._model_leaves = plain_leaves(self.layout, arrays)
+            return list(self._model_leaves)
 
     def contents(self) -> Contents:
         """The whole run, to keep."""
@@ -200,7 +211,8 @@ class Run:
             raise TypeError(_TRACED)
         if not self._donate:
             jax.block_until_ready(stored)  # a late error must not cost the last good state
-        self._stored, self._bundling, self._plain = stored, bundling, None
+        self._stored, self._bundling = stored, bundling
+        self._plain = self._model_leaves = None
         self.steps += count
         self.monitor.add(self.steps, flags, legend)
         if changed:
@@ -247,7 +259,7 @@ class Run:
             raise RuntimeError(_BUSY if self._busy else _LOST)
         if is_staging():  # the run must not keep tracers
             raise TypeError(_TRACED)
-        self._plain = None
+        self._plain = self._model_leaves = None
         parts = self.definition.parts(range(len(self._bundling.shapes)))
         seen = {position for part in self._seen for position in parts[part]}
         for i, position in enumerate(self._bundling.loose):

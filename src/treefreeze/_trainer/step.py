@@ -239,7 +239,7 @@ def _watches(contents: Contents) -> list[Watch | None]:
 
 def _watch_of_slot(slot: Slot) -> Watch | None:
     # Optimisers keep infinities of their own, in scalars and in a line search.
-    if "Linesearch" in slot.owner_type:
+    if slot.is_of_line_search:
         return None
     if slot.parameter:
         return Watch(quoted(slot.parameter.name))

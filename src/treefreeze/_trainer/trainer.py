@@ -15,7 +15,7 @@ from treefreeze._optimizers.calling import Optimizer, with_extra_args
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
 from treefreeze._split.planning import plan
-from treefreeze._split.rest import Rest, layout_of, plain_leaves
+from treefreeze._split.rest import Rest, layout_of
 from treefreeze._split.rule import Via, as_rules
 from treefreeze._split.values import initial_arrays
 from treefreeze._trainer import checkpoint, contents, loop, resplit
@@ -117,10 +117,8 @@ class Trainer(Generic[_Model]):
         large model, use `params` or `evaluate` instead.
         """
         with self._run.lock:
-            arrays, layout = self._run.read(PARAMS), self._run.layout
+            leaves, layout = self._run.model_leaves(), self._run.layout
             self._run.skipped()
-        with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
-            leaves = plain_leaves(layout, arrays)
         for position, (original, copy) in self._originals.items():
             if leaves[position] is copy and original.tobytes() == copy.tobytes():
                 leaves[position] = original

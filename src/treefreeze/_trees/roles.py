@@ -22,8 +22,13 @@ class Role(enum.Enum):
     KEY = "a PRNG key"
     OPAQUE = "an unregistered container of arrays"
     NON_TRAINABLE = "marked as NonTrainable"
+    SET_ASIDE = "inside a Rest or an Unravel"
     MUTABLE = "a mutable object whose arrays JAX cannot see"
     OTHER = "not a number"
+
+
+class SetAside:
+    """A base for the pytree nodes that hold what a split has frozen. None of it is a parameter."""
 
 
 _REMEDIES = {
@@ -31,6 +36,7 @@ _REMEDIES = {
     Role.HYPERPARAMETER: "To train a module's float, make it an array: jnp.asarray(value).",
     Role.INTEGER: "An integer has no gradient; to train it, make it a float.",
     Role.NON_TRAINABLE: "To train it, take it out of its paramax.NonTrainable.",
+    Role.SET_ASIDE: "To train it, split its model again with another `trainable`.",
     Role.MUTABLE: (
         "For an nnx.Module with pytree=False, use the state from nnx.split(model); make NNX "
         "variables without hijax or ref; and for a jax.Ref, use its value, ref[...]."
@@ -60,6 +66,8 @@ def roles(outline: Outline) -> list[Role]:
         else:
             if inherited is None and containers.is_non_trainable(node.value):
                 inherited = Role.NON_TRAINABLE
+            elif isinstance(node.value, SetAside):
+                inherited = Role.SET_ASIDE
             in_module = in_module or containers.holds_hyperparameters(node.value)
             stack.extend((child, node.value, inherited, in_module) for child in node.children[::-1])
     return result

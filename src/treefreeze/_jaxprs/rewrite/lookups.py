@@ -81,7 +81,9 @@ def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Any, Any]]:
 
 def _batches(numbers: Any) -> dict[Any, Any]:
     """For each batch axis of a gather's indices, that of its operand."""
-    return dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    return dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
 
 
 def _signed(indices: Any) -> Any:
@@ -122,7 +124,9 @@ def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
         return lax.expand_dims(window, [axis + 1 for axis in _result_axes(eqn)[0]])
     batches = numbers.operand_batching_dims
     lengths = [shape[a] if a in batches else n for a, n in enumerate(factor.shape[1:])]
-    gather = functools.partial(lax.gather, dimension_numbers=numbers, slice_sizes=sizes, mode="clip")
+    gather = functools.partial(
+        lax.gather, dimension_numbers=numbers, slice_sizes=sizes, mode="clip"
+    )
     return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
@@ -138,7 +142,9 @@ def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> A
         start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
         window = functools.partial(lax.dynamic_slice_in_dim, slice_size=widths[axis])
         if isinstance(x, AdaptedValue):
-            arrays = [window(f, start, axis=axis + 1) if f.shape[axis + 1] > 1 else f for f in arrays]
+            arrays = [
+                window(f, start, axis=axis + 1) if f.shape[axis + 1] > 1 else f for f in arrays
+            ]
         elif axis in x.part.cut_axes:
             found, places = find(start + lax.iota(start.dtype, widths[axis]), x.part.lines[axis])
             arrays = [jnp.take(arrays[0], places, axis, mode="clip")]

@@ -14,7 +14,14 @@ from jax.extend.core import JaxprEqn
 from treefreeze._jaxprs.rewrite.contraction import Labelled, contract, labels_of, skipping_dot
 from treefreeze._jaxprs.rewrite.part import Part, is_split
 from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
-from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue, add_update, wider
+from treefreeze._jaxprs.rewrite.values import (
+    AdaptedValue,
+    Composite,
+    Frozen,
+    PatchedValue,
+    add_update,
+    wider,
+)
 from treefreeze._jaxprs.walk import atom_shape, is_inexact
 
 

@@ -123,7 +123,9 @@ class Rewriter:
 
     def _by_rule(self, eqn: JaxprEqn, operands: list[Any], rule: Any) -> list[Any]:
         if all(0 in atom_shape(var) for var in eqn.outvars) and eqn.outvars and not eqn.effects:
-            return bind(eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands])
+            return bind(
+                eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands]
+            )
         if rule and all(map(_is_ordinary, [*eqn.invars, *eqn.outvars])):
             with source_of(eqn), eqn.ctx.manager:
                 results = rule(self, eqn, *operands)

@@ -8,6 +8,7 @@ import optax
 import pytest
 import strategies
 from exact import COPIES, assert_close, assert_same_bits
+from flax import nnx, serialization
 from hypothesis import given, settings
 
 import treefreeze as tfz
@@ -274,6 +275,7 @@ def test_copy_of_the_state_goes_on_identically(duplicate):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*holds no float32 masters")
 def test_bfloat16_stays_bfloat16_and_complex_gradients_are_not_conjugated():
     model = [jnp.ones(2, jnp.bfloat16), jnp.ones(2, jnp.complex64)]
     optimizer = tfz.filter_optimizer(optax.sgd(1.0), frozen=tfz.index[0])
@@ -281,6 +283,7 @@ def test_bfloat16_stays_bfloat16_and_complex_gradients_are_not_conjugated():
     assert_same_bits(trained, [jnp.array([1, 0], jnp.bfloat16), jnp.array([1, 1 - 1j])])
 
 
+@pytest.mark.filterwarnings("ignore:.*holds no float32 masters")
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_whole_step_runs_with_strict_promotion(x64):
     def mixed_loss(model, mask):
@@ -312,3 +315,52 @@ def test_a_copied_state_of_an_equinox_module_goes_on_as_the_original(copy):
     optimizer = tfz.filter_optimizer(optax.adamw(0.1), frozen=tfz.index[0])
     _, state = optimizer.update(grads, optimizer.init(model), model)
     assert eqx.tree_equal(*(optimizer.update(grads, s, model) for s in (state, copy(state))))
+
+
+def test_a_narrow_leaf_gets_one_warning_that_points_to_masters():
+    optimizer, model = tfz.filter_optimizer(optax.adam(1e-3)), {"w": jnp.ones(4, jnp.bfloat16)}
+    with pytest.warns(UserWarning, match='"w" will train in bfloat16.*`split` or `Trainer`'):
+        optimizer.init(model)
+    optimizer.update(model, optimizer.init(model))
+    tfz.filter_optimizer(optax.adam(1e-3), frozen="w").init({**model, "v": jnp.ones(1)})
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fun: fun], ids=["jit", "eager"])
+def test_a_chain_of_two_for_different_parts_points_to_groups(wrap):
+    model = {"a": jnp.ones(2), "b": jnp.ones(2)}
+
+    def chain(*specs):
+        optimizer = optax.chain(*(tfz.filter_optimizer(optax.sgd(1.0), trainable=s) for s in specs))
+        return wrap(optimizer.update)(model, optimizer.init(model))[0]
+
+    with pytest.warns(UserWarning, match="groups"):
+        chain("a", "b")
+    assert chain("a", "a")["a"].tolist() == [1, 1]
+
+
+def test_nnx_optimizer_drives_it():
+    model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    inner = tfz.filter_optimizer(optax.adam(0.5), trainable=tfz.path("kernel") & tfz.index[0])
+    optimizer = nnx.Optimizer(model, inner, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(2)).sum())(model))
+
+    step(model, optimizer), step(model, optimizer)
+    np.testing.assert_allclose(model.kernel[...], [[0, 0], [1, 1]], atol=1e-4)
+    assert model.bias[...].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "inner", [optax.adam(0.1), tfz.groups({tfz.index[0]: optax.adam(0.1), True: optax.lion(0.1)})]
+)
+def test_flax_serialises_the_state(inner):
+    model = {"a": jnp.ones((3, 2)), "b": jnp.ones((2, 2)), "c": jnp.ones(2)}
+    trainable = (tfz.path("a") & tfz.index[[0, 2]]) | (tfz.path("b") & tfz.index[[0, 1], [1, 0]])
+    optimizer = tfz.filter_optimizer(inner, trainable=trainable)
+    _, state = optimizer.update(model, optimizer.init(model), model)
+    restored = serialization.from_bytes(optimizer.init(model), serialization.to_bytes(state))
+    assert_same_bits(
+        optimizer.update(model, restored, model), optimizer.update(model, state, model)
+    )
