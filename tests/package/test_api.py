@@ -42,26 +42,34 @@ SIGNATURES = {
     "filter_value_and_grad": DERIVATIVE,
     "instance": "(*types, optional=False)",
     "leaf": "(predicate)",
-    "load": "(file, like, *, strict=True, require=False)",
+    "load": (
+        "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None)"
+    ),
     "mask": "(m)",
     "nan_safe": "(fun=None, *, has_aux=False)",
     "partition": "(pytree, filter_spec, replace=None, is_leaf=None)",
     "path": "(*patterns, optional=False)",
     "pin": "(tree, values, spec)",
-    "plot": "(tree, *, trainable=True, frozen=False, max_rows=40)",
+    "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
-    "save": "(file, tree, spec=is_array_like)",
+    "save": "(file, tree, spec=is_array_like, *, metadata=None)",
     "select": "(tree, spec)",
-    "soft_add": "(array, index, value, *, axis=0, width=0.75, exact=False)",
-    "soft_set": "(array, index, value, *, axis=0, width=0.75, exact=False)",
-    "soft_take": "(array, index, *, axis=0, width=0.75, exact=False)",
+    "soft_add": (
+        "(array, index, value, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"
+    ),
+    "soft_set": (
+        "(array, index, value, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"
+    ),
+    "soft_take": "(array, index, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')",
     "stop_gradient": "(tree, spec=True)",
-    "summary": "(tree, *, trainable=True, frozen=False, max_rows=40)",
+    "summary": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "Trainer.step": "(self, /, *args, **kwargs)",
     "Trainer.lower": "(self, /, *args, **kwargs)",
     "Trainer.fit": "(self, batches=None, steps=None, progress=True, callback=None, every=1)",
     "Trainer.evaluate": "(self, fun, /, *args, **kwargs)",
-    "Trainer.replace": "(self, *, model=None, params=None, optimizer=None, opt_state=None, state=None)",
+    "Trainer.replace": (
+        "(self, *, model=None, params=None, optimizer=None, opt_state=None, state=None)"
+    ),
     "Trainer.reselect": "(self, *, trainable=True, frozen=False, via=None, fresh=True)",
     "Trainer.save": "(self, file, whole=True)",
     "Unravel.__call__": "(self, vector, *, fill=None)",

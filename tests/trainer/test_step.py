@@ -138,6 +138,7 @@ def test_steps_reuse_their_buffers():
     before = len(jax.live_arrays())
     for _ in range(50):
         trainer.step(X)
+    assert trainer.skipped == 0  # waits for the steps that are on their way
     assert len(jax.live_arrays()) <= before
 
 

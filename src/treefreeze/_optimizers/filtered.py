@@ -28,7 +28,7 @@ from treefreeze._trees.containers import nnx_variables
 from treefreeze._trees.flatten import PyTree, TreeDef, replaced
 from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.serialization import register_with_flax, without_variables
+from treefreeze._trees.serialization import register_with_flax
 
 
 @jax.tree_util.register_dataclass
@@ -41,20 +41,23 @@ class _Carried:
     rest: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     # That of the selected half, as the inner optimiser first saw it.
     structure: TreeDef = dataclasses.field(metadata={"static": True})
+    # That of the inner optimiser's state, if it has NNX variables.
+    with_variables: TreeDef | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, selection: Selection, half: PyTree) -> "_Carried":
+    def of(cls, selection: Selection, half: PyTree, state: PyTree) -> "_Carried":
         picks = picks_of(selection)
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
-        return cls(
-            regions, (names_of(selection), shapes_of(selection), wholes), jax.tree.structure(half)
+        return _from_examples(
+            regions, (names_of(selection), shapes_of(selection), wholes), half, state
         )
 
     def __reduce__(self) -> Any:
         # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
-        example = self.structure.unflatten([0] * self.structure.num_leaves)
-        return _from_example, (self.regions, self.rest, example)
+        structures = self.structure, self.with_variables
+        examples = (x if x is None else x.unflatten([0] * x.num_leaves) for x in structures)
+        return _from_examples, (self.regions, self.rest, *examples)
 
     def selection(self) -> Selection:
         names, shapes, wholes = self.rest
@@ -83,16 +86,20 @@ class _Carried:
         """The `params` of a tree like the model, in the structure that the inner state has."""
         arrays = jax.tree.leaves(split_picks(outline, picks)[0])
         # A gradient may have one `None` for a whole frozen subtree; the state has them all.
-        half = self.structure.unflatten(map(as_strong_array, arrays))
-        # `nnx.Optimizer` gives variables to `init`, and then strips them from everything.
-        return half if nnx_variables(outline.tree) else without_variables(half)
+        return self.structure.unflatten(map(as_strong_array, arrays))
+
+    def as_first_made(self, state: PyTree) -> PyTree:
+        """The inner state, with the variables that `nnx.Optimizer` strips before each update."""
+        structure = self.with_variables
+        return state if structure is None else structure.unflatten(jax.tree.leaves(state))
 
     def of_gradient(self, gradient: PyTree) -> PyTree:
         return self.half(*self.align(gradient, "`grad` values"))
 
 
-def _from_example(regions: tuple[Region, ...], rest: tuple[Any, ...], half: PyTree) -> _Carried:
-    return _Carried(regions, rest, jax.tree.structure(half))
+def _from_examples(regions: Any, rest: tuple[Any, ...], half: PyTree, state: PyTree) -> _Carried:
+    with_variables = jax.tree.structure(state) if nnx_variables(state) else None
+    return _Carried(regions, rest, jax.tree.structure(half), with_variables)
 
 
 class FilteredState(NamedTuple):
@@ -153,7 +160,8 @@ def filter_optimizer(
         half, layout = jax.tree.map(as_strong_array, half), layout_of(rest)
         warned = warned or _warn_of_narrow_leaves(layout)
         with initialising(layout, jax.tree.leaves(half)):
-            return FilteredState(calling.init(inner, half), _Carried.of(layout.selection(), half))
+            state = calling.init(inner, half)
+        return FilteredState(state, _Carried.of(layout.selection(), half, state))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         if not isinstance(state, FilteredState):
@@ -172,8 +180,8 @@ def filter_optimizer(
                 extra_args[name] = _of_half(extra_args[name], split_picks(*model)[1], finish)
         if extra_args.get("grad") is not None:
             extra_args["grad"] = trained.of_gradient(extra_args["grad"])
-        half = trained.half(grads, picks)
-        steps, inner_state = calling.update(inner, half, state.inner_state, selected, **extra_args)
+        half, inner_state = trained.half(grads, picks), trained.as_first_made(state.inner_state)
+        steps, inner_state = calling.update(inner, half, inner_state, selected, **extra_args)
         updates = _spread(steps, grads, picks)
         _note_updates(updates, (trainable, frozen))
         return updates, FilteredState(inner_state, trained)

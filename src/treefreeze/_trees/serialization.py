@@ -5,16 +5,6 @@ import functools
 import sys
 from typing import Any
 
-from treefreeze._trees import containers
-from treefreeze._trees.flatten import flatten
-
-
-def without_variables(tree: Any) -> Any:
-    """The same tree, with each NNX variable replaced by its value."""
-    leaves, treedef = flatten(tree, containers.is_nnx_variable)
-    values = (containers.read_variable(x) if containers.is_nnx_variable(x) else x for x in leaves)
-    return treedef.unflatten(values)
-
 
 def register_with_flax(*kinds: type) -> None:
     """Let Flax serialise these dataclasses, as dicts of the fields that are not static."""
