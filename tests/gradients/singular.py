@@ -102,7 +102,7 @@ def floor_under_a_root(x):
     return jnp.maximum(roots, 1).sum()
 
 
-@case([0, 0], "sqrt")
+@case([0, 0], "sqrt", [0, 0])
 def length_squared(v):
     length = jnp.linalg.norm(v)  # here
     return length * length
@@ -125,7 +125,7 @@ def spread_of_equal_values(x):
     return x.std()  # here
 
 
-@case([0, 4], "sqrt")
+@case([0, 4], "sqrt", [0, 0.25])
 def masked_by_multiplying(x):
     roots = jnp.sqrt(x)  # here
     return (roots * jnp.array([0.0, 1.0])).sum()

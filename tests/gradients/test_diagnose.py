@@ -182,10 +182,10 @@ def test_a_leaf_is_blocked_only_if_every_route_is(fun, operation):
 
 
 def test_the_report_shows_the_source_line_and_a_remedy():
-    text = str(diagnose(lambda p: singular.length_squared(p["v"]), {"v": jnp.zeros(2)}))
+    text = str(diagnose(lambda p: jnp.linalg.norm(p["v"]), {"v": jnp.zeros(2)}))
     assert 'NaN or infinite gradient: "v"' in text
     assert "sqrt (in norm)" in text
-    assert "length = jnp.linalg.norm(v)" in text
+    assert 'jnp.linalg.norm(p["v"])' in text
     assert "jnp.sum(x**2)" in text
 
 
@@ -195,7 +195,8 @@ def test_it_prints_nothing_and_leaves_an_nnx_model_unchanged(capsys):
         return jnp.sqrt(model(x)).sum()
 
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
-    assert diagnose(fun, model, jnp.ones((3, 2))).findings[0].paths == ("bias", "scale")
+    findings = diagnose(fun, model, jnp.ones((3, 2))).findings
+    assert {path for finding in findings for path in finding.paths} == {"bias", "scale"}
     assert not model.mean[...].any()
     assert capsys.readouterr().out == ""
 

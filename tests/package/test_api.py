@@ -46,7 +46,7 @@ SIGNATURES = {
         "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None)"
     ),
     "mask": "(m)",
-    "nan_safe": "(fun=None, *, has_aux=False)",
+    "nan_safe": "(fun=None, *, has_aux=False, subgradient=False)",
     "partition": "(pytree, filter_spec, replace=None, is_leaf=None)",
     "path": "(*patterns, optional=False)",
     "pin": "(tree, values, spec)",
