@@ -20,7 +20,7 @@ from treefreeze._trees.outline import Outline
 _SHOWN = 10
 
 
-class Part(NamedTuple):
+class PendingRead(NamedTuple):
     """A stored leaf on its way into the tree.
 
     Attributes:
@@ -46,29 +46,29 @@ class Part(NamedTuple):
         return cls(name, stored, None, abstract)
 
 
-Parts = Mapping[int, list[Part]]
+Reads = Mapping[int, list[PendingRead]]
 
 
-def misfits(outline: Outline, parts: Parts, picks: Sequence[Pick]) -> list[str]:
-    """Lines for an error, if some parts have the wrong shape or dtype."""
+def misfits(outline: Outline, reads: Reads, picks: Sequence[Pick]) -> list[str]:
+    """Lines for an error, if some reads have the wrong shape or dtype."""
     lines, remedies = [], {}
-    for position in sorted(parts):
+    for position in sorted(reads):
         leaf = numeric(outline.leaves[position])
-        for part in parts[position]:
-            if problem := misfit(part.abstract, leaf, part.stored.region):
-                lines.append(f"{quoted(part.name)}: {problem}.")
-                remedies.setdefault(*_remedy(part, leaf, outline.names[position]))
+        for read in reads[position]:
+            if problem := misfit(read.abstract, leaf, read.stored.region):
+                lines.append(f"{quoted(read.name)}: {problem}.")
+                remedies.setdefault(*_remedy(read, leaf, outline.names[position]))
             elif picks[position] is not True and isinstance(leaf, jax.ShapeDtypeStruct):
-                lines.append(f"{quoted(part.name)}: `only` takes part of it, but it is abstract.")
+                lines.append(f"{quoted(read.name)}: `only` takes part of it, but it is abstract.")
     if len(lines) > _SHOWN:
         lines[_SHOWN:] = [f"And {len(lines) - _SHOWN:,} more like these."]
     return [*lines, *remedies.values()]
 
 
-def _remedy(part: Part, leaf: Any, name: str) -> tuple[str, str]:
+def _remedy(read: PendingRead, leaf: Any, name: str) -> tuple[str, str]:
     """The argument that would mend a misfit, and a sentence that says so."""
-    shape = part.stored.region.shape if part.stored.region else leaves.shape_of(part.abstract)
-    if shape == leaves.shape_of(leaf) and tensors.can_cast(part.abstract, leaf):
+    shape = read.stored.region.shape if read.stored.region else leaves.shape_of(read.abstract)
+    if shape == leaves.shape_of(leaf) and tensors.can_cast(read.abstract, leaf):
         return "cast", "To convert between floating dtypes, pass cast=True."
     example = f", as in only=~path({quoted(name)})" if name else ""
     return "only", f"To keep a leaf as it is in the tree, leave it out with `only`{example}."
@@ -77,20 +77,20 @@ def _remedy(part: Part, leaf: Any, name: str) -> tuple[str, str]:
 def uncovered(
     outline: Outline,
     require: SpecLike,
-    parts: Parts,
+    reads: Reads,
     picks: Sequence[Pick],
     aliases: dict[int, int],
 ) -> list[str]:
-    """A line for an error, if the parts lack something that `require` and `picks` select."""
+    """A line for an error, if the reads lack something that `require` and `picks` select."""
     missing = []
     for position, required in enumerate(concrete(outline, resolve(outline, require))):
         leaf, wanted = outline.leaves[position], both(required, picks[position])
         if wanted is False or not leaves.is_array_like(leaf):
             continue
         covered: Draft = False
-        for part in parts.get(aliases.get(position, position), ()):
+        for read in reads.get(aliases.get(position, position), ()):
             # A region of another shape is reported as a misfit.
-            region = part.stored.region
+            region = read.stored.region
             fits = region and region.shape == leaves.shape_of(leaf)
             covered = either(covered, region if region and fits else True)
         if (gap := settle(both(wanted, negate(covered)))) is not False:
@@ -99,11 +99,11 @@ def uncovered(
     return [f"Required, but not in the file: {listed(missing, _SHOWN)}."] if missing else []
 
 
-def fill(leaf: Any, parts: list[Part], pick: Pick, problems: list[str]) -> Any:
-    """The leaf with what `pick` selects of its parts put in. What goes wrong joins `problems`."""
+def fill(leaf: Any, reads: list[PendingRead], pick: Pick, problems: list[str]) -> Any:
+    """The leaf with what `pick` selects of its reads put in. What goes wrong joins `problems`."""
 
-    def put(part: Part, into: Any) -> Any:
-        value, region = part.stored.read(part.dtype), part.stored.region
+    def put(read: PendingRead, into: Any) -> Any:
+        value, region = read.stored.read(read.dtype), read.stored.region
         if isinstance(pick, Region):
             value = pick.take(place(value, into, region) if region else value)
             value, region = (value if leaves.is_key(value) else leaves.on_host(value)), pick
@@ -111,19 +111,19 @@ def fill(leaf: Any, parts: list[Part], pick: Pick, problems: list[str]) -> Any:
         return jax.block_until_ready(place(value, into, region))
 
     # Several stored names can lead to one leaf, as those of a tied variable do.
-    distinct = list({(id(part.stored.file), part.stored.entry): part for part in parts}.values())
+    distinct = list({(id(read.stored.file), read.stored.entry): read for read in reads}.values())
     leaf = numeric(leaf)
-    for part in distinct:
+    for read in distinct:
         try:
-            leaf = put(part, leaf)
+            leaf = put(read, leaf)
         except OverflowError as error:
-            problems.append(f"{quoted(part.name)}: {error}. Give that leaf a wider dtype.")
+            problems.append(f"{quoted(read.name)}: {error}. Give that leaf a wider dtype.")
             return leaf
-    if any(_bits(put(part, leaf)) != _bits(leaf) for part in distinct[:-1]):
-        both_names = " and ".join(quoted(part.name) for part in parts)
+    if any(_encoded(put(read, leaf)) != _encoded(leaf) for read in distinct[:-1]):
+        both_names = " and ".join(quoted(read.name) for read in reads)
         problems.append(f"{both_names} are one leaf in the tree, but differ in the file.")
     return leaf
 
 
-def _bits(leaf: Any) -> bytes:
+def _encoded(leaf: Any) -> bytes:
     return tensors.encode(leaf)[0].tobytes()

@@ -10,7 +10,7 @@ import jax
 from treefreeze._elements.picks import Pick
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._files import archive, names
-from treefreeze._files.filling import Part, Parts, fill, misfits, uncovered
+from treefreeze._files.filling import PendingRead, Reads, fill, misfits, uncovered
 from treefreeze._files.sources import Source, Stored
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import concrete, resolve
@@ -111,22 +111,22 @@ def load(
         wanted = {
             name: at for name, at in matches.items() if any(picks[p] is not False for p in at)
         }
-        parts: dict[int, list[Part]] = collections.defaultdict(list)
+        reads: dict[int, list[PendingRead]] = collections.defaultdict(list)
         for name, (position, *others) in wanted.items():
             if not others:
-                part = Part.of(name, source[stored_as[name]], outline.leaves[position], cast)
-                parts[aliases.get(position, position)].append(part)
+                read = PendingRead.of(name, source[stored_as[name]], outline.leaves[position], cast)
+                reads[aliases.get(position, position)].append(read)
         if is_flat:
-            _check_whole(file, outline, parts, picks)
+            _check_whole(file, outline, reads, picks)
         problems = [
             *names.ambiguous(wanted),
             *(names.unknown(outline, matches) if strict else ()),
-            *misfits(outline, parts, picks),
-            *uncovered(outline, require, parts, picks, aliases),
+            *misfits(outline, reads, picks),
+            *uncovered(outline, require, reads, picks, aliases),
         ]
         result = list(outline.leaves)
         if not problems:
-            for position, own in parts.items():
+            for position, own in reads.items():
                 result[position] = fill(result[position], own, picks[position], problems)
     if problems:
         heading = f"{quoted(str(file))} does not fit this {type(like).__name__}:"
@@ -136,7 +136,7 @@ def load(
         shown = listed(list(map(quoted, source.names)), 3)
         warn(f"Nothing was loaded: no name in {quoted(str(file))} ({shown}) has a leaf. {advice}")
     if is_flat:
-        return {outline.names[position]: result[position] for position in sorted(parts)}
+        return {outline.names[position]: result[position] for position in sorted(reads)}
     return unflatten(result)
 
 
@@ -156,8 +156,8 @@ def _check_fillable(outline: Outline, picks: Sequence[Pick], stored: Collection[
                 raise TypeError(f"Cannot load into {quoted(name)}. {remedies([Role.MUTABLE])[0]}")
 
 
-def _check_whole(file: Any, outline: Outline, parts: Parts, picks: Sequence[Pick]) -> None:
-    partial = [p for p, (part,) in parts.items() if part.stored.region or picks[p] is not True]
+def _check_whole(file: Any, outline: Outline, reads: Reads, picks: Sequence[Pick]) -> None:
+    partial = [p for p, (read,) in reads.items() if read.stored.region or picks[p] is not True]
     if partial:
         raise ValueError(
             f"Only some elements of {listed([quoted(outline.names[p]) for p in partial])} are in "

@@ -93,27 +93,8 @@ def other_half(outline: Outline, picks: Sequence[Pick], hole: Any = None) -> PyT
     )
 
 
-def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
-    """Undo `partition`, bit for bit. The halves may come in any order.
-
-    At each place the first leaf that is not `None` wins. The result is differentiable in both
-    halves.
-
-    Args:
-        *pytrees: Trees of one structure, in which `None` may stand for a whole subtree.
-        is_leaf: Subtrees for which this is `True` count as leaves.
-
-    Returns:
-        One tree, with the holes filled.
-
-    Raises:
-        ValueError: The trees differ in structure, or half of a packed leaf has no counterpart.
-
-    Examples:
-        >>> selected, rest = tfz.partition(jnp.arange(4.0), tfz.index[:2])
-        >>> tfz.combine(jax.tree.map(lambda x: x + 10, selected), rest).tolist()
-        [10.0, 11.0, 2.0, 3.0]
-    """
+def combine_halves(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
+    """`combine` for the halves from `partition`: the first leaf that is not `None` wins."""
     if not pytrees:
         raise TypeError("combine() needs at least one tree.")
     stop = _is_hole_or_half if is_leaf is None else lambda x: _is_hole_or_half(x) or is_leaf(x)
@@ -127,7 +108,7 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     if ids := set(map(id, emptied)):
         nodes, treedef = flatten(pytrees[0], lambda x: id(x) in ids or stop(x))
         first = treedef.unflatten([None if id(node) in ids else node for node in nodes])
-        return combine(first, *pytrees[1:], is_leaf=is_leaf)
+        return combine_halves(first, *pytrees[1:], is_leaf=is_leaf)
     merged: list[Any] = []
     try:
         merged.extend(map(_merge, outline.leaves, *others))
@@ -136,7 +117,7 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     # Where the first tree has one hole for a whole subtree, halves may lie deeper in the others.
     subtrees = (new for old, new in zip(outline.leaves, merged, strict=True) if old is None)
     tree = outline.treedef.unflatten(merged)
-    return combine(tree, *pytrees[1:]) if any(map(_hides_a_half, subtrees)) else tree
+    return combine_halves(tree, *pytrees[1:]) if any(map(_hides_a_half, subtrees)) else tree
 
 
 def _is_hole_or_half(value: Any) -> bool:
@@ -178,5 +159,5 @@ def _reunite(pieces: list[Any]) -> Any:
         return pieces[0]
     if isinstance(pieces[0], Packed):
         return Packed(_merge(*(piece.values for piece in pieces)))
-    region = combine(*(piece.region for piece in pieces))
+    region = combine_halves(*(piece.region for piece in pieces))
     return Remainder(_merge(*(piece.array for piece in pieces)), region)

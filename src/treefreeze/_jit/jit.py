@@ -18,17 +18,18 @@ from typing import (
 
 import jax
 
-from treefreeze._jit.programs import Programs, Template
+from treefreeze._jit.programs import Programs
 from treefreeze._jit.sharing import programs_of
 from treefreeze._jit.staging import DONATIONS, Donation, Program
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, first_by_position
-from treefreeze._transforms.wrapper import Wrapper
+from treefreeze._transforms.wrapper import Method, Wrapper
 from treefreeze._trees.flatten import is_container
+from treefreeze._trees.skeleton import Skeleton
 
 _P = ParamSpec("_P")
-_Rest = ParamSpec("_Rest")
+_Others = ParamSpec("_Others")
 _T = TypeVar("_T")
 _Donate = Literal["none", "all", "all-except-first", "warn", "warn-except-first"]
 
@@ -43,24 +44,38 @@ _REFUSED = {
 }
 
 
-class _Options(NamedTuple):
+class _JitOptions(NamedTuple):
     donation: Donation
     trace: Spec | None
     jit_kwargs: tuple[tuple[str, Any], ...]
     compiler_options: tuple[tuple[str, Any], ...]
 
 
+@jax.tree_util.register_pytree_node_class
+class _JittedMethod(Method):
+    def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
+        """Lower the method for these arguments. What is compiled stays bound to the same object."""
+        lowered = self.__func__.lower(self.__self__, *args, **kwargs)
+        return dataclasses.replace(lowered, _bound=(self.__self__,))
+
+
 class Jitted(Wrapper, Generic[_P, _T]):
     """A function under `filter_jit`."""
 
+    method_type = _JittedMethod
+
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        """Run the function, compiling it first if need be."""
+        """Run the function and return its result, compiling it first if need be."""
         program, arrays, inputs = self._find((args, kwargs))
-        computed, recipe = program.run(program.jitted, self.__wrapped__, arrays)
-        return recipe.cook(inputs, computed)
+        computed, result_def = program.run(program.jitted, self.__wrapped__, arrays)
+        return result_def.unflatten(inputs, computed)
 
     def lower(self, /, *args: _P.args, **kwargs: _P.kwargs) -> "Lowered":
-        """Lower the function for these arguments, whose arrays may be `jax.ShapeDtypeStruct`s."""
+        """Trace the function for these arguments, whose arrays may be `jax.ShapeDtypeStruct`s.
+
+        Returns:
+            An object whose `as_text()` gives the program, and whose `compile()` gives a function.
+        """
         program, arrays, _ = self._find((args, kwargs), abstract=True)
         return Lowered(program.run(program.jitted.lower, self.__wrapped__, arrays), self, program)
 
@@ -84,11 +99,11 @@ class Jitted(Wrapper, Generic[_P, _T]):
             return None
         return programs_of(self.__wrapped__, self._options, self._options.trace)
 
-    def _build(self, template: Template) -> Program:
+    def _build(self, skeleton: Skeleton) -> Program:
         options = self._options
         _, own = programs_of(self.__wrapped__, options, options.trace)
         kwargs = {**dict(options.jit_kwargs), "compiler_options": dict(options.compiler_options)}
-        return Program(template, len(own), vars(self)["__name__"], options.donation, kwargs)
+        return Program(skeleton, len(own), vars(self)["__name__"], options.donation, kwargs)
 
     if TYPE_CHECKING:
 
@@ -96,8 +111,10 @@ class Jitted(Wrapper, Generic[_P, _T]):
         def __get__(self, instance: None, owner: type | None = None) -> Self: ...
         @overload
         def __get__(
-            self: "Jitted[Concatenate[Any, _Rest], _T]", instance: object, owner: type | None = None
-        ) -> "Jitted[_Rest, _T]": ...
+            self: "Jitted[Concatenate[Any, _Others], _T]",
+            instance: object,
+            owner: type | None = None,
+        ) -> "Jitted[_Others, _T]": ...
         def __get__(self, instance: Any, owner: type | None = None) -> Any: ...
 
 
@@ -118,8 +135,8 @@ class Compiled:
                 "This was compiled for other static arguments, or another tree structure. "
                 "Pass those that `lower` got, or lower it again."
             )
-        computed, recipe = program.run(self.compiled, self._function.__wrapped__, arrays)
-        return recipe.cook(inputs, computed)
+        computed, result_def = program.run(self.compiled, self._function.__wrapped__, arrays)
+        return result_def.unflatten(inputs, computed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +153,7 @@ class Lowered:
         return self.lowered.as_text()
 
     def compile(self, compiler_options: dict[str, Any] | None = None) -> Compiled:
-        """Compile it."""
+        """A function of arguments like those that were lowered. XLA takes `compiler_options`."""
         compiled = self.lowered.compile(compiler_options)
         return Compiled(compiled, self._function, self._program, self._bound)
 
@@ -192,7 +209,7 @@ def filter_jit(
     if jit_kwargs:
         jax.jit(lambda: None, **jit_kwargs)  # reports a wrong keyword now, not at the first call
     compiler_options = jit_kwargs.pop("compiler_options", None) or {}
-    options = _Options(
+    options = _JitOptions(
         DONATIONS[donate],
         None if trace is False else as_spec(trace),
         tuple(sorted(jit_kwargs.items())),

@@ -10,32 +10,19 @@ import jax.tree_util as jtu
 import numpy as np
 
 from treefreeze._errors import listed, quoted, warn
-from treefreeze._jit.statics import Layout, layout_of
+from treefreeze._jit.statics import LeafKinds, leaf_kinds
 from treefreeze._specs.spec import Spec
 from treefreeze._transforms.arguments import Call, by_name, leaf_names, traced_numbers
-from treefreeze._trees.flatten import PyTree, TreeDef, flatten, replaced, static_data
+from treefreeze._trees.flatten import PyTree, flatten, static_data
 from treefreeze._trees.leaves import describe, is_array, is_number
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.skeleton import Skeleton
 
 _Program = TypeVar("_Program")
 
 _WARN_AT = 10
 _MAX_PROGRAMS = 2048
 _MAX_GUARDED = 64
-
-
-class Template:
-    """A call with its arrays taken out."""
-
-    def __init__(self, leaves: Sequence[Any], treedef: TreeDef, layout: Layout) -> None:
-        self.treedef = treedef
-        self.traced = layout.traced
-        statics = replaced(leaves, self.traced, [None] * len(self.traced))
-        # A new shape is traced later, when the caller may have changed an array of strings.
-        self._statics = [x.copy() if isinstance(x, np.ndarray) else x for x in statics]
-
-    def leaves(self, arrays: Sequence[Any]) -> list[Any]:
-        return replaced(self._statics, self.traced, arrays)
 
 
 class Programs(Generic[_Program]):
@@ -56,7 +43,7 @@ class Programs(Generic[_Program]):
         self,
         fun: Callable[..., Any],
         call: Call,
-        build: Callable[[Template], _Program],
+        build: Callable[[Skeleton], _Program],
         abstract: bool = False,
     ) -> tuple[_Program, tuple[Any, ...], list[Any]]:
         """The program for a call, built if it is new; the call's arrays; and all of its leaves.
@@ -65,50 +52,50 @@ class Programs(Generic[_Program]):
         """
         # The guard against cycles costs time at each node, so it ends once a large tree has passed.
         leaves, treedef = jtu.default_registry.flatten(call) if self._is_large else flatten(call)
-        layout, numbers = layout_of(leaves), ()
+        kinds, numbers = leaf_kinds(leaves), ()
         if self._trace is not None:
             try:
-                numbers = self._numbers.get((treedef, layout.key))
+                numbers = self._numbers.get((treedef, kinds.key))
             except ValueError:
                 refuse_static_array(by_name(fun, call))
             if numbers is None:
-                numbers = self._numbers[treedef, layout.key] = traced_numbers(
-                    fun, call, self._trace
-                )
-            layout = layout_of(leaves, numbers)
+                numbers = self._numbers[treedef, kinds.key] = traced_numbers(fun, call, self._trace)
+            kinds = leaf_kinds(leaves, numbers)
         if abstract:
-            layout = layout_of(
-                leaves, (*numbers, *(p for p in layout.static if is_array(leaves[p])))
+            kinds = leaf_kinds(
+                leaves, (*numbers, *(p for p in kinds.static if is_array(leaves[p])))
             )
-        key = treedef, layout.key, layout.statics(leaves)
+        key = treedef, kinds.key, kinds.statics(leaves)
         try:
             program = self._programs.get(key)
         except TypeError:
-            refuse_unhashable(layout, leaves, leaf_names(fun, call))
+            refuse_unhashable(kinds, leaves, leaf_names(fun, call))
         except ValueError:
             refuse_static_array(by_name(fun, call))
         if program is None:
-            self._count_compilation(fun, call, key, layout, leaves)
+            self._count_compilation(fun, call, key, kinds, leaves)
             self._is_large = treedef.num_nodes > _MAX_GUARDED
             if len(self._programs) >= _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            program = self._programs[key] = build(Template(leaves, treedef, layout))
-        return program, layout.arrays(leaves), leaves
+            # A new shape is traced later, when the caller may have changed an array of strings.
+            own = [x.copy() if isinstance(x, np.ndarray) and not is_array(x) else x for x in leaves]
+            program = self._programs[key] = build(Skeleton(treedef, own, kinds.traced))
+        return program, kinds.arrays(leaves), leaves
 
     def _count_compilation(
-        self, fun: Callable[..., Any], call: Call, key: Any, layout: Layout, leaves: list[Any]
+        self, fun: Callable[..., Any], call: Call, key: Any, kinds: LeafKinds, leaves: list[Any]
     ) -> None:
-        restless = []
-        for position, value in zip(layout.static, key[2], strict=True):
+        changing = []
+        for position, value in zip(kinds.static, key[2], strict=True):
             values = self._values[hash(key[:2]), position]
             if len(values) < _WARN_AT:
                 values.add(value)
                 if len(values) == _WARN_AT:
-                    restless.append(position)
-        names = leaf_names(fun, call) if restless else []
-        if restless := [position for position in restless if names[position] not in self._blamed]:
-            self._blamed.update(names[position] for position in restless)
-            numbers = [names[position] for position in restless if is_number(leaves[position])]
+                    changing.append(position)
+        names = leaf_names(fun, call) if changing else []
+        if changing := [position for position in changing if names[position] not in self._blamed]:
+            self._blamed.update(names[position] for position in changing)
+            numbers = [names[position] for position in changing if is_number(leaves[position])]
             remedy = (
                 f"Pass it as an array, or trace it with trace={quoted(numbers[0])}."
                 if numbers
@@ -116,7 +103,7 @@ class Programs(Generic[_Program]):
             )
             warn(
                 f"{getattr(fun, '__name__', type(fun).__name__)} is being compiled for the "
-                f"{_WARN_AT}th time, because {listed([quoted(names[p]) for p in restless])} is "
+                f"{_WARN_AT}th time, because {listed([quoted(names[p]) for p in changing])} is "
                 f"static and keeps changing. {remedy}"
             )
 
@@ -157,9 +144,9 @@ def _arrays_in(data: Any, depth: int = 4) -> set[int]:
     return found
 
 
-def refuse_unhashable(layout: Layout, leaves: Sequence[Any], names: Sequence[str]) -> NoReturn:
+def refuse_unhashable(kinds: LeafKinds, leaves: Sequence[Any], names: Sequence[str]) -> NoReturn:
     """Call while handling a `TypeError` from hashing a key, to name the leaf that caused it."""
-    for position, value in zip(layout.static, layout.statics(leaves), strict=True):
+    for position, value in zip(kinds.static, kinds.statics(leaves), strict=True):
         try:
             hash(value)
         except TypeError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from treefreeze._jit.programs import Programs, refuse_static_array, refuse_unhashable
-from treefreeze._jit.statics import layout_of
+from treefreeze._jit.statics import leaf_kinds
 from treefreeze._specs.spec import Spec
 from treefreeze._trees.flatten import flatten
 from treefreeze._trees.outline import Outline
@@ -21,28 +21,30 @@ def programs_of(
 ) -> tuple[Programs[Any], tuple[Any, ...]]:
     """The programs of `fun` and of all that equal it but for their arrays; and those arrays."""
     leaves, treedef = flatten(fun)
-    layout = layout_of(leaves)
-    statics = layout.statics(leaves)
-    mortals = list(map(_mortal_parts, statics))
-    values = (tuple(map(id, parts)) or value for parts, value in zip(mortals, statics, strict=True))
-    key = options, treedef, layout.key, tuple(values)
+    kinds = leaf_kinds(leaves)
+    statics = kinds.statics(leaves)
+    identities = list(map(_identity_parts, statics))
+    values = (
+        tuple(map(id, parts)) or value for parts, value in zip(identities, statics, strict=True)
+    )
+    key = options, treedef, kinds.key, tuple(values)
     try:
         programs = _SHARED.get(key)
     except TypeError:
-        refuse_unhashable(layout, leaves, Outline({"fun": fun}).names)
+        refuse_unhashable(kinds, leaves, Outline({"fun": fun}).names)
     except ValueError:
         refuse_static_array({"fun": fun})
     if programs is None:
         if len(_SHARED) >= _MAX_SHARED:
             _SHARED.pop(next(iter(_SHARED)), None)
         programs = _SHARED[key] = Programs(trace)
-        for parts in mortals:
+        for parts in identities:
             for part in parts:
                 weakref.finalize(part, _SHARED.pop, key, None).atexit = False
-    return programs, layout.arrays(leaves)
+    return programs, kinds.arrays(leaves)
 
 
-def _mortal_parts(value: Any) -> tuple[Any, ...]:
+def _identity_parts(value: Any) -> tuple[Any, ...]:
     """The objects whose identity is this value's. Once one dies, no equal value can turn up."""
     parts: Any
     if inspect.ismethod(value):

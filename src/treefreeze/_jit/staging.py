@@ -1,4 +1,4 @@
-"""One jitted program: a flat function of arrays, and the recipe that rebuilds its result."""
+"""One jitted program: a flat function of arrays, and how to rebuild its result."""
 
 import contextvars
 import itertools
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from treefreeze._jit.programs import Template
 from treefreeze._jit.statics import is_dynamic, picker
 from treefreeze._transforms.arguments import by_name
 from treefreeze._transforms.mutation import watch
-from treefreeze._trees.flatten import TreeDef, extract, flatten
+from treefreeze._trees.flatten import TreeDef, flatten
 from treefreeze._trees.leaves import is_too_wide
+from treefreeze._trees.skeleton import Skeleton, take_out
 
-# A program is shared by equal functions and must keep none alive, so it borrows its caller's.
+# A program is shared by equal functions and must keep none alive, so each call passes its own.
 CALLER: contextvars.ContextVar[Callable[..., Any]] = contextvars.ContextVar("CALLER")
 
 
@@ -36,7 +36,7 @@ DONATIONS = {
 
 
 @jax.tree_util.register_static
-class Recipe:
+class ResultDef:
     """Where each leaf of a result comes from: compiled code, the call's inputs, or the trace."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Recipe:
         self._treedef, self._pick = treedef, picker(order)
         self._constants, self._moved = constants, moved
 
-    def cook(self, inputs: list[Any], computed: list[Any]) -> Any:
+    def unflatten(self, inputs: list[Any], computed: list[Any]) -> Any:
         for output, position in self._moved.items():
             # Donation does not consume a NumPy array, and the device's copy of it was rounded.
             if is_too_wide(inputs[position]):
@@ -61,10 +61,10 @@ class Recipe:
         return self._treedef.unflatten(self._pick(inputs + self._constants + computed))
 
 
-def split_result(
+def flatten_result(
     result: Any, inputs: Sequence[Any] = (), donated: Sequence[Any] = ()
-) -> tuple[list[Any], Recipe]:
-    """The arrays that compiled code must return for `result`, and the recipe for the rest."""
+) -> tuple[list[Any], ResultDef]:
+    """The arrays that compiled code must return for `result`, and all else that is in it."""
     leaves, treedef = flatten(result)
     given = {id(x): position for position, x in enumerate(inputs)}
     kept = given.keys() - set(map(id, donated))
@@ -76,29 +76,29 @@ def split_result(
         for x in leaves
     ]
     moved = {i: given[id(x)] for i, x in enumerate(computed) if id(x) in given}
-    return computed, Recipe(treedef, order, constants, moved)
+    return computed, ResultDef(treedef, order, constants, moved)
 
 
 class Program:
     """`jax.jit` of a function of the call's arrays followed by the function's own."""
 
     def __init__(
-        self, template: Template, own: int, name: str, donation: Donation, jit_kwargs: Any
+        self, skeleton: Skeleton, own: int, name: str, donation: Donation, jit_kwargs: Any
     ) -> None:
-        count = len(template.traced)
-        arguments = template.treedef.children()[0].children()
+        count = len(skeleton.missing)
+        arguments = skeleton.treedef.children()[0].children()
         first = arguments[0].num_leaves if arguments else 0
-        flags = [donation.first if p < first else donation.others for p in template.traced]
+        flags = [donation.first if p < first else donation.others for p in skeleton.missing]
         donated = [i for i, flag in enumerate(flags + [donation.others] * own) if flag]
 
-        def flat(*arrays: Any) -> tuple[list[Any], Recipe]:
-            fun = extract(CALLER.get(), is_dynamic)[1](arrays[count:])
-            leaves = template.leaves(arrays[:count])
-            args, kwargs = call = template.treedef.unflatten(leaves)
+        def flat(*arrays: Any) -> tuple[list[Any], ResultDef]:
+            fun = take_out(CALLER.get(), is_dynamic)[1](arrays[count:])
+            leaves = skeleton.leaves(arrays[:count])
+            args, kwargs = call = skeleton.treedef.unflatten(leaves)
             check_mutation = watch({"self": fun, **by_name(fun, call)}, "filter_jit")
             result = fun(*args, **kwargs)
             check_mutation(result)
-            return split_result(result, [*leaves, *arrays[count:]], [arrays[i] for i in donated])
+            return flatten_result(result, [*leaves, *arrays[count:]], [arrays[i] for i in donated])
 
         flat.__name__ = flat.__qualname__ = name
         self.jitted = jax.jit(flat, donate_argnums=donated, **jit_kwargs)

@@ -12,7 +12,7 @@ from treefreeze._elements.region import Block
 from treefreeze._errors import listed, printable, quoted
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.selection import picked_size
-from treefreeze._specs.spec import function_name
+from treefreeze._specs.spec import display_name
 from treefreeze._split.bounds import BoundedRule
 from treefreeze._split.layout import Layout, Trained
 from treefreeze._split.maps import MappedRule
@@ -119,7 +119,7 @@ def _governed(layout: Layout) -> Iterator[tuple[str, Trained, Pick]]:
         elif isinstance(rule, BoundedRule):
             text = f"bounded({_limit_text(rule.low)}, {_limit_text(rule.high)})"
         elif isinstance(rule, MappedRule):
-            name = function_name(rule.forward)
+            name = display_name(rule.forward)
             text = f"mapped({name})" if name.isidentifier() else "mapped"
         else:
             continue

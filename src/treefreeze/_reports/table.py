@@ -25,7 +25,8 @@ def table(
         body.add_column(heading, justify=side, overflow="fold")
     for cells, stands_out in rows:
         body.add_row(*map(Text, cells), style=None if stands_out else "dim")
-    return Group(*[body] * bool(rows), Text(totals, "bold"), *(Text(n, "yellow") for n in notes))
+    texts = [Text(totals, "bold"), *(Text(note, "yellow") for note in notes)]
+    return Group(body, *texts) if rows else Group(*texts)
 
 
 def as_lines(group: Group) -> list[str]:

@@ -13,7 +13,7 @@ from treefreeze._elements.grid import Grid
 from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, quoted
 from treefreeze._specs.predicates import call_on
-from treefreeze._specs.spec import Query, Spec, function_name
+from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._trees.flatten import flatten
 from treefreeze._trees.leaves import Shape, describe, is_array, is_traced
 
@@ -148,7 +148,7 @@ class _Mask(_Elements):
         return Grid.from_mask(shape, np.asarray(found))
 
     def __repr__(self) -> str:
-        return f"mask({(function_name if callable(self.source) else describe)(self.source)})"
+        return f"mask({(display_name if callable(self.source) else describe)(self.source)})"
 
 
 def mask(m: ArrayLike | list[Any] | tuple[Any, ...] | Callable[[Any], Any]) -> Spec:

@@ -12,7 +12,7 @@ from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, listed, printable, quoted
 from treefreeze._specs import globs, hints
 from treefreeze._specs.predicates import as_bool
-from treefreeze._specs.spec import Query, Spec, function_name
+from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._trees.flatten import children
 from treefreeze._trees.leaves import describe
 from treefreeze._trees.outline import Node, Outline
@@ -60,7 +60,7 @@ class Locator(Spec):
 
     def _call(self, name: str) -> str:
         shown = [
-            f'"{printable(t)}"' if isinstance(t, str) else function_name(t) for t in self.targets
+            f'"{printable(t)}"' if isinstance(t, str) else display_name(t) for t in self.targets
         ]
         if self.optional:
             shown.append("optional=True")

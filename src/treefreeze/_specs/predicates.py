@@ -8,7 +8,7 @@ import numpy as np
 
 from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, quoted
-from treefreeze._specs.spec import Query, Spec, function_name
+from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._trees import leaves
 from treefreeze._trees.roles import Role, roles
 
@@ -55,7 +55,7 @@ class _Leaf(Spec):
         ]
 
     def __repr__(self) -> str:
-        return f"leaf({function_name(self.predicate)})"
+        return f"leaf({display_name(self.predicate)})"
 
 
 def leaf(predicate: Callable[[Any], Any]) -> Spec:

@@ -171,6 +171,6 @@ def _operand(spec: Spec) -> str:
     return f"({spec!r})" if isinstance(spec, _Chain) else repr(spec)
 
 
-def function_name(function: Any) -> str:
+def display_name(function: Any) -> str:
     """How a spec's `repr` shows a function or a type."""
     return getattr(function, "__name__", None) or repr(function)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._elements.composite import Adapted
-from treefreeze._halves import partition
+from treefreeze._halves.partition import combine_halves
 from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.rule import Rule
@@ -149,7 +149,7 @@ def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> P
     """
     rests = [tree for tree in pytrees if isinstance(tree, Rest)]
     if not rests or len(rests) == len(pytrees) > 1:
-        return partition.combine(*pytrees, is_leaf=is_leaf)
+        return combine_halves(*pytrees, is_leaf=is_leaf)
     if len(pytrees) != 2:
         raise TypeError("combine takes a `Rest` with the `params` of the same split, and no more.")
     [params] = (tree for tree in pytrees if tree is not rests[0])

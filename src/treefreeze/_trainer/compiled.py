@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from treefreeze._jit.programs import Template
 from treefreeze._trainer.bundles import Bundling
 from treefreeze._trainer.step import Step, Stepped
+from treefreeze._trees.skeleton import Skeleton
 
 # The most steps in one call of the loop, and so the length of its vector of losses.
 MOST_STEPS = 4096
@@ -26,7 +26,7 @@ class CompiledStep:
         has_run: Whether either has.
     """
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Skeleton) -> None:
         self._template, self.has_run = template, False
         self.once: Any = None
         self.repeatedly: Any = None

@@ -206,7 +206,7 @@ class Run:
             self._busy = False
 
     def _keep(self, stepped: Stepped, count: int) -> Any:
-        stored, bundling, changed, flags, legend, (computed, recipe) = stepped
+        stored, bundling, changed, flags, legend, (computed, result_def) = stepped
         if is_traced(flags):
             raise TypeError(_TRACED)
         if not self._donate:
@@ -217,7 +217,7 @@ class Run:
         self.monitor.add(self.steps, flags, legend)
         if changed:
             self._keep_changes(changed)
-        return recipe.cook([], computed)
+        return result_def.unflatten([], computed)
 
     def _keep_changes(self, changed: dict[int, Any]) -> None:
         self._fixed = with_changes(self._fixed, changed)

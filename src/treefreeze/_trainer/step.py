@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from treefreeze._elements.picks import fingerprint
 from treefreeze._errors import quoted
 from treefreeze._halves.updates import apply_updates
-from treefreeze._jit.programs import Template
-from treefreeze._jit.staging import split_result
+from treefreeze._jit.staging import flatten_result
 from treefreeze._optimizers import calling, cohorts
 from treefreeze._optimizers.slots import Content, Slot, slots_of
 from treefreeze._split.layout import Layout
@@ -37,7 +36,7 @@ class Stepped(NamedTuple):
         changed: By their places among the fixed arrays, those that an NNX model replaced.
         flags: Whether the step was refused, and why.
         legend: What the flags stand for.
-        result: The loss and any other arrays of the result, and the recipe that rebuilds it.
+        result: The loss and any other arrays of the result, and the `ResultDef` that rebuilds it.
     """
 
     stored: list[Any]
@@ -104,7 +103,7 @@ class Step:
 
     def __call__(
         self,
-        template: Template,
+        template: Skeleton,
         may_bundle: bool,
         stored: list[Any],
         bundling: Bundling,
@@ -117,20 +116,20 @@ class Step:
 
         def on_model(model: PyTree) -> Outcome:
             # NNX lets a function change only the objects that were made under its own trace.
-            call = template.treedef.unflatten(template.leaves(batch))
+            call = template(batch)
             return objective(model, layout, self.state(state), call)
 
         def evaluate(params: PyTree) -> tuple[Any, Any]:
             params = layout.as_params(jax.tree.leaves(params))
             outcome, fallbacks = call_combined(on_model, params, rest, (), {})
             self.fallbacks.update(fallbacks)
-            return outcome.value, split_result(outcome)
+            return outcome.value, flatten_result(outcome)
 
         def differentiate(params: PyTree) -> tuple[Outcome, PyTree]:
-            (_, (computed, recipe)), grads = jax.value_and_grad(evaluate, has_aux=True)(params)
+            (_, (computed, result_def)), grads = jax.value_and_grad(evaluate, has_aux=True)(params)
             # JAX's gradient of a real loss is the conjugate of the direction of steepest ascent.
             grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
-            return recipe.cook([], computed), grads
+            return result_def.unflatten([], computed), grads
 
         outcome, grads = differentiate(layout.as_params(arrays))
         functions = (lambda params: evaluate(params)[0]), (lambda params: differentiate(params)[1])
@@ -155,7 +154,7 @@ class Step:
         )
         changed = {places[position]: array for position, array in zip(running, kept, strict=True)}
         result = (outcome.value, outcome.aux) if objective.has_aux else outcome.value
-        return Stepped(stored, bundling, changed, flags, legend, split_result(result))
+        return Stepped(stored, bundling, changed, flags, legend, flatten_result(result))
 
     def _update(
         self,

@@ -20,26 +20,27 @@ from treefreeze._transforms.gradients import unpacked, zero_outside
 from treefreeze._transforms.mutation import watch
 from treefreeze._transforms.tracing import ShortTraceback, value_and_aux
 from treefreeze._transforms.wrapper import Wrapper
-from treefreeze._trees.flatten import PyTree, extract, replaced
+from treefreeze._trees.flatten import PyTree, replaced
 from treefreeze._trees.leaves import describe, is_staging, is_traced
 from treefreeze._trees.outline import Outline
+from treefreeze._trees.skeleton import take_out
 
 
-class _Options(NamedTuple):
+class _DerivativeOptions(NamedTuple):
     has_aux: bool
     trainable: Spec
     frozen: Spec
     holomorphic: bool
 
 
-class _Call:
+class _SplitCall:
     """One call of a function, with its model split.
 
     Attributes:
         arrays: The leaves of `params`.
     """
 
-    def __init__(self, fun: Any, options: _Options, call: Any, is_gradient: bool) -> None:
+    def __init__(self, fun: Any, options: _DerivativeOptions, call: Any, is_gradient: bool) -> None:
         args, self._kwargs = first_by_position(fun, call)
         if not args:
             raise TypeError("A derivative is taken with respect to the first argument: pass one.")
@@ -70,7 +71,7 @@ class _Call:
         params = layout_of(self._rest).as_params(arrays)
         call = (self._fun, *self._args), self._kwargs
         (value, aux), _ = call_combined(self._checked, params, self._rest, *call)
-        traced, self._rebuild_aux = extract(aux)
+        traced, self._rebuild_aux = take_out(aux, is_traced)
         return value, traced
 
     def _checked(self, model: PyTree, fun: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -131,40 +132,42 @@ class _Derivative(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_gradient = isinstance(self, Grad | ValueAndGrad)
         with ShortTraceback():
-            return self._solve(_Call(self.__wrapped__, self._options, (args, kwargs), is_gradient))
+            return self._solve(
+                _SplitCall(self.__wrapped__, self._options, (args, kwargs), is_gradient)
+            )
 
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         raise NotImplementedError
 
     @classmethod
     def wrap(cls, fun: Any, has_aux: bool, trainable: Any, frozen: Any, holomorphic: bool) -> Any:
-        options = _Options(has_aux, as_spec(trainable), as_spec(frozen), holomorphic)
+        options = _DerivativeOptions(has_aux, as_spec(trainable), as_spec(frozen), holomorphic)
         return functools.partial(cls, options=options) if fun is None else cls(fun, options)
 
 
 class Grad(_Derivative):
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         _, aux, gradient = call.gradient()
         return call.with_aux(gradient, aux)
 
 
 class ValueAndGrad(_Derivative):
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         value, aux, gradient = call.gradient()
         return call.with_aux(value, aux), gradient
 
 
 class Jacfwd(_Derivative):
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         return call.with_aux(*call.jacobian(jax.jacfwd, call)(call.arrays))
 
 
 class Jacrev(_Derivative):
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         return call.with_aux(*call.jacobian(jax.jacrev, call)(call.arrays))
 
 
 class Hessian(_Derivative):
-    def _solve(self, call: _Call) -> Any:
+    def _solve(self, call: _SplitCall) -> Any:
         gradient = call.jacobian(jax.jacrev, call)
         return call.with_aux(*call.jacobian(jax.jacfwd, gradient)(call.arrays))

@@ -27,22 +27,3 @@ def zero_outside(derivative: Any, pick: TracedPick) -> Any:
     mask = as_mask(pick)
     mask = mask.reshape((1,) * (derivative.ndim - mask.ndim) + mask.shape)
     return jnp.where(mask, derivative, jnp.zeros((), derivative.dtype))
-
-
-def packed_gradients(loss: Any, arrays: list[Any], picks: Any, names: Any) -> Any:
-    """The loss's results, each array's packed gradient, and why some were computed whole."""
-    from treefreeze._split.split import split_picks
-    from treefreeze._transforms.combined import call_combined
-    from treefreeze._trees.outline import Outline
-
-    outline, fallbacks = Outline(list(arrays)), {}
-    outline.names = tuple(names)  # pyright: ignore[reportAttributeAccessIssue]
-    params, rest = split_picks(outline, picks)
-
-    def of_params(params: Any) -> Any:
-        results, reasons = call_combined(loss, params, rest, (), {})
-        fallbacks.update(reasons)
-        return results
-
-    results, gradients = jax.value_and_grad(of_params, has_aux=True)(params)
-    return results, jax.tree.leaves(gradients), fallbacks

@@ -12,8 +12,9 @@ import jax
 from treefreeze._jaxprs.walk import trace
 from treefreeze._transforms.mutation import watch
 from treefreeze._trees import containers
-from treefreeze._trees.flatten import extract, flatten
-from treefreeze._trees.leaves import describe
+from treefreeze._trees.flatten import flatten
+from treefreeze._trees.leaves import describe, is_traced
+from treefreeze._trees.skeleton import take_out
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -58,8 +59,8 @@ def trace_call(
         result = own[0](*abstract, *own[1], **own[2])
         after = map(containers.read_variable, variables)
         changes = {i: value for i, value in enumerate(after) if value is not before[i]}
-        arrays, rebuild = extract((result, changes))
-        main = extract(value_and_aux(result)[0] if has_aux else result)[0]
+        arrays, rebuild = take_out((result, changes), is_traced)
+        main = take_out(value_and_aux(result)[0] if has_aux else result, is_traced)[0]
         noted.extend([len(main), rebuild])
         for i in changes:  # These are carried out, so only other changes deserve a warning.
             containers.write_variable(variables[i], before[i])

@@ -1,6 +1,5 @@
 """What every decorator shares: looking like the function it wraps, and being a pytree."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable
@@ -13,6 +12,33 @@ from treefreeze._trees.flatten import is_container
 _COPIED = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
+@jtu.register_pytree_node_class
+class Method:
+    """A bound method that is a pytree, so that the arrays in its `self` can be traced."""
+
+    def __init__(self, function: Any, instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+        vars(self).update({n: getattr(function, n) for n in _COPIED if hasattr(function, n)})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self.__func__, self.__self__))
+
+    @property
+    def __globals__(self) -> dict[str, Any]:
+        return _globals_of(self.__func__)
+
+    def tree_flatten(self) -> tuple[Any, None]:
+        return (self.__func__, self.__self__), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Method":
+        return cls(*children)
+
+
 class Wrapper:
     """A transformed function.
 
@@ -21,9 +47,11 @@ class Wrapper:
 
     Attributes:
         keeps_return_type: Whether the function's return annotation holds for the wrapper too.
+        method_type: What it becomes when it is looked up on an object.
     """
 
     keeps_return_type: ClassVar[bool] = True
+    method_type: ClassVar[type[Method]] = Method
 
     def __init__(self, fun: Any, options: Hashable = None) -> None:
         if not callable(fun):
@@ -73,7 +101,7 @@ class Wrapper:
         return self
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return self if instance is None else self.method_type(self, instance)
 
     def __reduce__(self) -> Any:
         # A decorated function has taken its own name, so pickle can find only the wrapper by it.
@@ -90,38 +118,6 @@ class Wrapper:
         return f"<{type(self).__name__.strip('_')} of {self.__dict__['__qualname__']}>"
 
 
-@jtu.register_pytree_node_class
-class _Method:
-    """A bound method that is a pytree, so that the arrays in its `self` can be traced."""
-
-    def __init__(self, function: Any, instance: Any) -> None:
-        self.__func__, self.__self__ = function, instance
-        vars(self).update({n: getattr(function, n) for n in _COPIED if hasattr(function, n)})
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(functools.partial(self.__func__, self.__self__))
-
-    @property
-    def __globals__(self) -> dict[str, Any]:
-        return _globals_of(self.__func__)
-
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Lower a jitted method. What is compiled stays bound to the same object."""
-        lowered = self.__func__.lower(self.__self__, *args, **kwargs)
-        return dataclasses.replace(lowered, _bound=(self.__self__,))
-
-    def tree_flatten(self) -> tuple[Any, None]:
-        return (self.__func__, self.__self__), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "_Method":
-        return cls(*children)
-
-
 def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
     inner = inspect.unwrap(fun)
     source = inner if hasattr(inner, "__globals__") else type(inner).__call__
@@ -131,5 +127,5 @@ def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
 def expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:
     """A pytree's bound method as a pytree, so that its arrays are not baked into compiled code."""
     if inspect.ismethod(fun) and is_container(fun.__self__):
-        return _Method(fun.__func__, fun.__self__)
+        return Method(fun.__func__, fun.__self__)
     return fun

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import jax.tree_util as jtu
 
 from treefreeze._compat import flatten_one_level
-from treefreeze._trees.leaves import is_traced
 
 PyTree: TypeAlias = Any  # jaxtyping's means the same, but is "unknown" to a type checker
 IsLeaf = Callable[[Any], Any] | None
@@ -81,19 +80,3 @@ def replaced(items: Sequence[Any], positions: Sequence[int], values: Sequence[An
     for position, value in zip(positions, values, strict=True):
         result[position] = value
     return result
-
-
-def extract(
-    tree: PyTree, wanted: Callable[[Any], bool] = is_traced
-) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
-    """The wanted leaves, and a function that rebuilds the tree around replacements for them.
-
-    This carries a tree that also holds strings or functions across a JAX transform.
-    """
-    leaves, treedef = flatten(tree)
-    positions = [i for i, leaf in enumerate(leaves) if wanted(leaf)]
-    others = replaced(leaves, positions, [None] * len(positions))
-    return (
-        [leaves[i] for i in positions],
-        lambda values: treedef.unflatten(replaced(others, positions, values)),
-    )

@@ -1,14 +1,14 @@
-"""Recognising a call of `nan_safe` inside a program. Its name holds its options."""
+"""Recognising a call of `nan_safe` inside a program. Its name says how many outputs it repairs."""
 
 from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.walk import function_name
 
-_PREFIX, _SUFFIX = "treefreeze_repair_of_", "_with_subgradients"
+_PREFIX = "treefreeze_repair_of_"
 
 
-def marked_name(outputs: int, subgradient: bool) -> str:
-    return f"{_PREFIX}{outputs}{_SUFFIX if subgradient else ''}"
+def marked_name(outputs: int) -> str:
+    return f"{_PREFIX}{outputs}"
 
 
 def is_repair(eqn: JaxprEqn) -> bool:
@@ -16,8 +16,4 @@ def is_repair(eqn: JaxprEqn) -> bool:
 
 
 def repaired_outputs(eqn: JaxprEqn) -> int:
-    return int(function_name(eqn).removeprefix(_PREFIX).removesuffix(_SUFFIX))
-
-
-def takes_subgradients(eqn: JaxprEqn) -> bool:
-    return function_name(eqn).endswith(_SUFFIX)
+    return int(function_name(eqn).removeprefix(_PREFIX))

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.rewrite.elementwise import RETYPINGS
 from treefreeze._jaxprs.rewrite.part import Part, is_split
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rewrites
 from treefreeze._jaxprs.rewrite.values import AdaptedValue, Frozen, PatchedValue
 from treefreeze._jaxprs.walk import atom_shape
 from treefreeze._trees.leaves import Shape
@@ -21,7 +21,7 @@ from treefreeze._trees.leaves import Shape
 Groups = Sequence[tuple[list[int], list[int]]]
 
 
-@rule(Frozen, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
+@rewrites(Frozen, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
 def _put_off(_: Rewriter, eqn: JaxprEqn, x: Frozen) -> Frozen:
     return applied_later(eqn, x)
 
@@ -33,7 +33,7 @@ def applied_later(eqn: JaxprEqn, x: Frozen) -> Frozen:
     return result
 
 
-@rule((PatchedValue, AdaptedValue), "transpose")
+@rewrites((PatchedValue, AdaptedValue), "transpose")
 def _transpose(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
     order = [int(axis) for axis in eqn.params["permutation"]]
     part = x.part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(order)))
@@ -42,7 +42,7 @@ def _transpose(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
     return x.changed(applied_later(eqn, x.base), part, *(lax.transpose(a, order) for a in x.arrays))
 
 
-@rule((PatchedValue, AdaptedValue), "broadcast_in_dim")
+@rewrites((PatchedValue, AdaptedValue), "broadcast_in_dim")
 def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
     shape, places = atom_shape(eqn.outvars[0]), eqn.params["broadcast_dimensions"]
     part = x.part.moved(shape, {place: axis for axis, place in enumerate(places)})
@@ -54,7 +54,7 @@ def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
     return x.changed(applied_later(eqn, x.base), part, *arrays)
 
 
-@rule((PatchedValue, AdaptedValue), "reshape", "squeeze")
+@rewrites((PatchedValue, AdaptedValue), "reshape", "squeeze")
 def _reshape(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         return None

@@ -19,7 +19,7 @@ _CHEAP_TO_COPY = 4096
 _CHUNKS = 64
 
 
-class Labelled(NamedTuple):
+class LabelledArray(NamedTuple):
     array: Any
     labels: Sequence[Hashable]
 
@@ -34,7 +34,7 @@ def labels_of(numbers: Any, left: int, right: int) -> tuple[list[Any], list[Any]
 
 
 def contract(
-    left: Labelled, right: Labelled, result: Sequence[Hashable], dot: Callable[..., Any]
+    left: LabelledArray, right: LabelledArray, result: Sequence[Hashable], dot: Callable[..., Any]
 ) -> Any:
     """The product whose axes have the labels `result`, by `dot(left, right, dimension_numbers)`."""
     shared = [label for label in left.labels if label in right.labels]
@@ -121,7 +121,7 @@ def _transpose(
     ranks = [aval.ndim, other.ndim] if linear == 0 else [other.ndim, aval.ndim]
     *labels, result = labels_of(dimension_numbers, *ranks)
     dot = lax.dot_general if linear == side else functools.partial(skipping_dot, side=1, part=part)
-    pair = Labelled(cotangent, result), Labelled(other, labels[1 - linear])
+    pair = LabelledArray(cotangent, result), LabelledArray(other, labels[1 - linear])
     found = contract(*pair, labels[linear], functools.partial(dot, **params))
     found = lax.convert_element_type(found, aval.dtype)
     return [found, None] if linear == 0 else [None, found]
@@ -138,7 +138,7 @@ def _batch(
     if (axis := axes[side]) is not None:
         part = Part(operands[side].shape, [*part.lines[:axis], None, *part.lines[axis:]])
     dot = functools.partial(skipping_dot, side=side, part=part, **params)
-    left, right = map(Labelled, operands, labels)
+    left, right = map(LabelledArray, operands, labels)
     return contract(left, right, ["mapped", *result], dot), 0
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs.rewrite.contraction import as_dot_general
 from treefreeze._jaxprs.rewrite.elementwise import leaves_of
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rewrites
 from treefreeze._jaxprs.rewrite.values import (
     AdaptedValue,
     Composite,
@@ -88,7 +88,7 @@ class Staged:
         ]
 
 
-@rule(ANY_KIND, "remat2")
+@rewrites(ANY_KIND, "remat2")
 def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     body = Staged(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
     changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(eqn.params["policy"])}
@@ -96,7 +96,7 @@ def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     return body.results(body.unflatten(arrays), operands)
 
 
-@rule((PatchedValue, AdaptedValue), "cond")
+@rewrites((PatchedValue, AdaptedValue), "cond")
 def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Any, *args: Any) -> Any:
     if eqn.params.get("branches_platforms") is not None:
         return None
@@ -129,7 +129,7 @@ def _is_like(left: Any, right: Any) -> bool:
     return is_same_part and type(left) is type(right) and left.arrays == right.arrays
 
 
-@rule((PatchedValue, AdaptedValue), "while")
+@rewrites((PatchedValue, AdaptedValue), "while")
 def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     if atom_shape(test.jaxpr.outvars[0]):  # `vmap` has given each element a condition of its own.

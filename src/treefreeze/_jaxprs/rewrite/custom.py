@@ -17,11 +17,11 @@ from treefreeze._jaxprs.derivatives import (
     trace_vjp,
     with_jvp,
 )
-from treefreeze._jaxprs.repair.marker import is_repair, repaired_outputs, takes_subgradients
+from treefreeze._jaxprs.repair.marker import is_repair, repaired_outputs
 from treefreeze._jaxprs.repair.program import run_repaired
 from treefreeze._jaxprs.rewrite.elementwise import ELEMENTWISE, base_of, leaves_of, shielded
 from treefreeze._jaxprs.rewrite.part import Part, join
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rewrites
 from treefreeze._jaxprs.rewrite.values import (
     AdaptedValue,
     Composite,
@@ -41,7 +41,7 @@ from treefreeze._jaxprs.walk import (
 )
 
 
-@rule((PatchedValue, AdaptedValue), "custom_jvp_call")
+@rewrites((PatchedValue, AdaptedValue), "custom_jvp_call")
 def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     if is_repair(eqn):
         return _repaired(rewriter, eqn, operands)
@@ -122,10 +122,10 @@ def _repaired(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Any
         inner = rewriter.inside(eqn)
         return list(map(inner.array, inner.run(sub_jaxprs(eqn)[0], operands)))
 
-    return run_repaired(*trace(run), repaired_outputs(eqn), takes_subgradients(eqn))
+    return run_repaired(*trace(run), repaired_outputs(eqn))
 
 
-@rule(PatchedValue, "custom_vjp_call")
+@rewrites(PatchedValue, "custom_vjp_call")
 def _custom_vjp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     """An elementwise function is called once for the base, and once for the part."""
     patches = [x for x in operands if isinstance(x, PatchedValue)]

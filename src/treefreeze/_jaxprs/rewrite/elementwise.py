@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.rewrite.part import Part, join
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rewrites
 from treefreeze._jaxprs.rewrite.values import (
     AdaptedValue,
     Composite,
@@ -35,7 +35,7 @@ ELEMENTWISE = (
 )
 
 
-@rule(PatchedValue, *ELEMENTWISE)
+@rewrites(PatchedValue, *ELEMENTWISE)
 def _elementwise(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     shape = atom_shape(eqn.outvars[0])
     patches = [x for x in operands if isinstance(x, PatchedValue)]
@@ -97,7 +97,7 @@ def shielded(operand: Any, part: Part) -> Any:
     return identity(jnp.broadcast_to(operand, part.shape))
 
 
-@rule(PatchedValue, "sharding_constraint")
+@rewrites(PatchedValue, "sharding_constraint")
 def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     sharding = eqn.params["sharding"]
     if not isinstance(sharding, NamedSharding) or eqn.params["layout"] is not None:
@@ -107,7 +107,7 @@ def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     return x.changed(x.base.then(lambda array: apply(eqn, [array])), x.part, values)
 
 
-@rule((PatchedValue, AdaptedValue), "optimization_barrier")
+@rewrites((PatchedValue, AdaptedValue), "optimization_barrier")
 def _barrier(_: Rewriter, __: JaxprEqn, *operands: Any) -> Any:
     # The bases pass a barrier of their own, or they would get a tangent from the trained values.
     bases = lax.optimization_barrier([x.base.read() for x in operands if isinstance(x, Composite)])
@@ -119,7 +119,7 @@ def _barrier(_: Rewriter, __: JaxprEqn, *operands: Any) -> Any:
     ]
 
 
-@rule(PatchedValue, "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")
+@rewrites(PatchedValue, "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")
 def _accumulate(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     part = x.part.widened([eqn.params["axis"]])
     if part.is_whole:
@@ -128,7 +128,7 @@ def _accumulate(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     return x.changed(base, part, apply(eqn, [x.take(part)]))
 
 
-@rule(PatchedValue, "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod")
+@rewrites(PatchedValue, "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod")
 def _reduce(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     part = x.part.widened(eqn.params["axes"])
     if part.is_whole:
@@ -137,7 +137,7 @@ def _reduce(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     return x.changed(base, reduced, apply_packed(eqn, [x.take(part)], reduced))
 
 
-@rule(PatchedValue, "reduce_sum")
+@rewrites(PatchedValue, "reduce_sum")
 def _sum(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     base, part = apply(eqn, [x.part.filled(x.base.read())]), _reduced(eqn, x.part)
     values = part.take(base) + apply_packed(eqn, [x.values], part)

@@ -11,14 +11,14 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._elements.bits import choose
 from treefreeze._jaxprs.rewrite.part import Part, find
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rewrites
 from treefreeze._jaxprs.rewrite.values import AdaptedValue, PatchedValue, add_update, multiply
 from treefreeze._jaxprs.walk import atom_shape
 
 _Mode = lax.GatherScatterMode
 
 
-@rule(PatchedValue, "gather")
+@rewrites(PatchedValue, "gather")
 def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
     if not isinstance(x, PatchedValue):  # It is the indices that are.
         return None
@@ -94,7 +94,7 @@ def _signed(indices: Any) -> Any:
     return indices.astype(dtype)
 
 
-@rule(AdaptedValue, "gather")
+@rewrites(AdaptedValue, "gather")
 def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: AdaptedValue, indices: Any) -> Any:
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     indices = rewriter.array(indices)
@@ -130,7 +130,7 @@ def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
     return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
-@rule((PatchedValue, AdaptedValue), "dynamic_slice")
+@rewrites((PatchedValue, AdaptedValue), "dynamic_slice")
 def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> Any:
     widths, starts = eqn.params["slice_sizes"], tuple(map(rewriter.array, starts))
     base = x.base.then(lambda array: apply(eqn, [array, *starts]))

@@ -9,12 +9,12 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.rewrite.axes import applied_later
 from treefreeze._jaxprs.rewrite.elementwise import RETYPINGS, base_of, mixed
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rewrites
 from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, wider
 from treefreeze._jaxprs.walk import atom_shape
 
 
-@rule(AdaptedValue, *RETYPINGS, "layout_constraint", "sharding_constraint")
+@rewrites(AdaptedValue, *RETYPINGS, "layout_constraint", "sharding_constraint")
 def _retype(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     """The factors keep their own type until they are multiplied."""
     old, new = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
@@ -25,19 +25,19 @@ def _retype(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     )
 
 
-@rule(AdaptedValue, "stop_gradient")
+@rewrites(AdaptedValue, "stop_gradient")
 def _stop_gradient(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     return AdaptedValue(
         applied_later(eqn, x.base), x.part, lax.stop_gradient(x.arrays), frozenset()
     )
 
 
-@rule(AdaptedValue, "neg")
+@rewrites(AdaptedValue, "neg")
 def _negate(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     return x.changed(applied_later(eqn, x.base), x.part, x.arrays[0], -x.arrays[1])
 
 
-@rule(AdaptedValue, "add", "div", "mul", "sub")
+@rewrites(AdaptedValue, "add", "div", "mul", "sub")
 def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     name, side = eqn.primitive.name, 0 if isinstance(operands[0], AdaptedValue) else 1
     x, other, shape = operands[side], operands[1 - side], atom_shape(eqn.outvars[0])

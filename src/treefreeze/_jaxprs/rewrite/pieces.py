@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from treefreeze._jaxprs.rewrite.axes import applied_later, reshaped
 from treefreeze._jaxprs.rewrite.elementwise import base_of, leaves_of, mixed
 from treefreeze._jaxprs.rewrite.part import Axis, Line, Part, along, is_split, join
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, rewrites
 from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue
 from treefreeze._jaxprs.walk import atom_shape
 
@@ -40,7 +40,7 @@ def picked(x: Composite, base: Frozen, sources: Mapping[Any, Line]) -> Any:
     return x.changed(base, part, *arrays)
 
 
-@rule(_KINDS, "slice")
+@rewrites(_KINDS, "slice")
 def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
     strides = eqn.params["strides"] or [1] * len(x.shape)
     ranges = map(range, eqn.params["start_indices"], eqn.params["limit_indices"], strides)
@@ -50,19 +50,19 @@ def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
     return picked(x, applied_later(eqn, x.base), sources)
 
 
-@rule(_KINDS, "rev")
+@rewrites(_KINDS, "rev")
 def _reverse(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
     sources = {axis: np.arange(x.shape[axis])[::-1] for axis in eqn.params["dimensions"]}
     return picked(x, applied_later(eqn, x.base), sources)
 
 
-@rule(_KINDS, "split")
+@rewrites(_KINDS, "split")
 def _split(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
     edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
     return [_piece(x, eqn.params["axis"], *span) for span in itertools.pairwise(edges)]
 
 
-@rule(_KINDS, "unstack")
+@rewrites(_KINDS, "unstack")
 def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
     axis = eqn.params["axis"]
 
@@ -82,7 +82,7 @@ def _piece(x: Composite, axis: Axis, start: int, stop: int) -> Any:
     return picked(x, base, {axis: np.arange(start, stop)})
 
 
-@rule(PatchedValue, "pad")
+@rewrites(PatchedValue, "pad")
 def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: PatchedValue, padding: Any) -> Any:
     if rewriter.moves(padding):
         return mixed(rewriter, eqn, [x, padding])
@@ -97,14 +97,14 @@ def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: PatchedValue, padding: Any) -> An
     return x.changed(base, part, x.take(Part(x.shape, kept))) if part.size else base
 
 
-@rule(_KINDS, "stack")
+@rewrites(_KINDS, "stack")
 def _stack(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     axis = eqn.params["axis"]
     pieces = [rewriter.call(eqn, lambda array: lax.expand_dims(array, [axis]), x) for x in operands]
     return _joined(rewriter, eqn, operands, pieces, axis)
 
 
-@rule(_KINDS, "concatenate")
+@rewrites(_KINDS, "concatenate")
 def _concatenate(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     return _joined(rewriter, eqn, operands, operands, eqn.params["dimension"])
 
@@ -163,7 +163,7 @@ def _ranks_joined(*factors: Any) -> Any:
     return jnp.concatenate([jnp.broadcast_to(f, (len(f), *shape)) for f in factors])
 
 
-@rule(PatchedValue, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
+@rewrites(PatchedValue, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
 def _write(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *others: Any) -> Any:
     if any(isinstance(other, Composite) or rewriter.moves(other) for other in others):
         return mixed(rewriter, eqn, [x, *others])

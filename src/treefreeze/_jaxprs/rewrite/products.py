@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._jaxprs.rewrite.contraction import Labelled, contract, labels_of, skipping_dot
+from treefreeze._jaxprs.rewrite.contraction import LabelledArray, contract, labels_of, skipping_dot
 from treefreeze._jaxprs.rewrite.part import Part, is_split
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, apply, apply_packed, rewrites
 from treefreeze._jaxprs.rewrite.values import (
     AdaptedValue,
     Composite,
@@ -25,7 +25,7 @@ from treefreeze._jaxprs.rewrite.values import (
 from treefreeze._jaxprs.walk import atom_shape, is_inexact
 
 
-@rule(Frozen, "conv_general_dilated", "dot_general", "mul")
+@rewrites(Frozen, "conv_general_dilated", "dot_general", "mul")
 def _frozen_product(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     side = 1 if isinstance(operands[1], Frozen) else 0
     if not any(map(rewriter.moves, operands)):
@@ -38,7 +38,7 @@ def _pair(own: Any, other: Any, side: int) -> list[Any]:
     return [other, own] if side else [own, other]
 
 
-@rule((PatchedValue, AdaptedValue), "dot_general")
+@rewrites((PatchedValue, AdaptedValue), "dot_general")
 def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     side = 1 if isinstance(operands[1], Composite) else 0
     w, x = operands[side], operands[1 - side]
@@ -98,7 +98,7 @@ def _dot_around(eqn: JaxprEqn, side: int, w: PatchedValue, x: Any) -> Any:
     dot = functools.partial(skipping_dot, side=side, part=part, **params)
 
     def product(array: Any) -> Any:
-        left, right = _pair(Labelled(array, labels), Labelled(x, others), side)
+        left, right = _pair(LabelledArray(array, labels), LabelledArray(x, others), side)
         return contract(left, right, result, dot)
 
     return base.use(product)
@@ -111,12 +111,12 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
     for factor in w.arrays:
         varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
         lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
-        factors.append(Labelled(lax.squeeze(factor, lone), ["rank", *varying]))
+        factors.append(LabelledArray(lax.squeeze(factor, lone), ["rank", *varying]))
     dtype = wider(x, old, *w.arrays)
     lengths = dict(zip([*own, *others], [*w.shape, *x.shape], strict=True))
-    new = Labelled(x.astype(dtype), others)
+    new = LabelledArray(x.astype(dtype), others)
 
-    def after(first: Labelled, second: Labelled) -> list[Any]:
+    def after(first: LabelledArray, second: LabelledArray) -> list[Any]:
         """The labels that are left once `first` is multiplied in."""
         needed = {*result, *second.labels}
         return [label for label in dict.fromkeys([*new.labels, *first.labels]) if label in needed]
@@ -127,13 +127,15 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
     first, second = min(factors, factors[::-1], key=lambda order: size(after(*order)))
     present = [label for label in result if label in (*others, *first.labels, *second.labels)]
     for factor, labels in (first, after(first, second)), (second, present):
-        wide = Labelled(factor.array.astype(dtype), factor.labels)
-        new = Labelled(_einsum(eqn, new, wide, labels, result), labels)
+        wide = LabelledArray(factor.array.astype(dtype), factor.labels)
+        new = LabelledArray(_einsum(eqn, new, wide, labels, result), labels)
     missing = [axis for axis, label in enumerate(result) if label not in present]
     return add_update(old, lax.expand_dims(new.array, missing))
 
 
-def _einsum(eqn: JaxprEqn, left: Labelled, right: Labelled, labels: Any, result: Any) -> Any:
+def _einsum(
+    eqn: JaxprEqn, left: LabelledArray, right: LabelledArray, labels: Any, result: Any
+) -> Any:
     """A product with the precision of `eqn`, and laid out as its result is."""
     aval: Any = eqn.outvars[0].aval
     layout = None
@@ -148,7 +150,7 @@ def _einsum(eqn: JaxprEqn, left: Labelled, right: Labelled, labels: Any, result:
     return jnp.einsum(formula, left.array, right.array, precision=precision, out_sharding=layout)
 
 
-@rule((PatchedValue, AdaptedValue), "conv_general_dilated")
+@rewrites((PatchedValue, AdaptedValue), "conv_general_dilated")
 def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Any, w: Any) -> Any:
     if isinstance(x, Composite) or eqn.params["batch_group_count"] > 1:
         return None

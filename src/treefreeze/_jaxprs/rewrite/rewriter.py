@@ -30,7 +30,7 @@ from treefreeze._trees.leaves import is_inexact_array
 _RULES: dict[tuple[str, type], Callable[..., Any]] = {}
 
 
-def rule(kind: type | tuple[type, ...], *primitives: str) -> Callable[[Any], Any]:
+def rewrites(kind: type | tuple[type, ...], *primitives: str) -> Callable[[Any], Any]:
     """Register a rule for these primitives, where an operand is of this kind."""
 
     def register(function: Any) -> Any:

@@ -19,7 +19,7 @@ from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.rewrite.control import CARRIED, passed_on
 from treefreeze._jaxprs.rewrite.part import Part
 from treefreeze._jaxprs.rewrite.pieces import picked
-from treefreeze._jaxprs.rewrite.rewriter import Rewriter, rule
+from treefreeze._jaxprs.rewrite.rewriter import Rewriter, rewrites
 from treefreeze._jaxprs.rewrite.values import AdaptedValue, Composite, Frozen, PatchedValue
 from treefreeze._jaxprs.walk import (
     ClosedJaxpr,
@@ -35,10 +35,10 @@ from treefreeze._trees.flatten import replaced
 _MOST_LOOPS = 12
 
 # What to scan over, and a function from a step's index and its rows of that to the sequence's row.
-Reader = tuple[Any, Callable[[Any, Any], Any]]
+_RowSource = tuple[Any, Callable[[Any, Any], Any]]
 
 
-@rule((PatchedValue, AdaptedValue), "scan")
+@rewrites((PatchedValue, AdaptedValue), "scan")
 def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     body, length, reverse = sub_jaxprs(eqn)[0], eqn.params["length"], eqn.params["reverse"]
     if not length:
@@ -113,7 +113,7 @@ def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> list[
     return [widened(x) if _layers([x]) else x for x in sequences]
 
 
-def _reader(rewriter: Rewriter, x: Any, steps: range, length: int) -> Reader:
+def _reader(rewriter: Rewriter, x: Any, steps: range, length: int) -> _RowSource:
     if not isinstance(x, Composite):
         array = rewriter.array(x)
         if len(steps) < length and not rewriter.moves(x):
