@@ -51,6 +51,9 @@ NONLINEAR = _names("""
 # Return floats, yet pass no derivative.
 BARRIERS = _names("bitcast_convert_type ceil floor round sign stop_gradient")
 
+# Make booleans of floats.
+TESTS = _names("eq ge gt is_finite le lt ne")
+
 # Act on each matrix of a batch alone.
 FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
 
@@ -60,3 +63,23 @@ REDERIVED = _names("custom_jvp_call custom_vjp_call eig eigh svd")
 CONTRACTIONS = _names("conv_general_dilated dot_general")
 
 ROUTING = IDENTITIES | REARRANGEMENTS | INDEXING
+
+ELEMENTWISE = LINEAR | NONLINEAR | EXTREMA | BARRIERS
+
+# Have a finite slope wherever their operands and result are finite and of moderate size.
+REGULAR = _names("""
+    abs asinh atan bessel_i0e bessel_i1e cos cosh cospi cumlogsumexp cumprod erf erfc exp exp2
+    exp2m1 expm1 fft logistic mul reduce_max reduce_min reduce_prod sin sinh sinpi square tanh
+""")
+
+# Have an infinite slope at some point where their value is finite.
+CUSPS = _names("acos acosh acospi asin asinpi atan2 atan2pi cbrt pow sqrt")
+
+# Have no singularity where their first operand is positive.
+SINGULAR_AT_ZERO = _names("cbrt integer_pow log log1p log2 pow rsqrt sqrt")
+
+# Overflow for operands of moderate size.
+EXPONENTIALS = _names("cosh exp exp2 expm1 pow sinh")
+
+# Level off, at least as fast as a reciprocal, on one side or both.
+SATURATING = _names("atan erf erfc exp exp2 expm1 logistic tanh")

@@ -1,4 +1,4 @@
-"""Rules for `scan`, `cond` and `checkpoint`.
+"""Rules for `scan`, `while_loop`, `cond` and `checkpoint`.
 
 Each replaces its body by `guarded`, which works out the body's own masks as it runs. So only the
 masks at the body's edge are stored between the passes.
@@ -9,14 +9,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
+from treefreeze._jaxprs.repair.bodies import (
+    body_setting,
+    carried,
+    loop_setting,
+    switch,
+    while_layout,
+)
 from treefreeze._jaxprs.repair.engine import Plan, guarded, pull, rule
+from treefreeze._jaxprs.repair.jumps import can_jump, continuous
 from treefreeze._jaxprs.repair.masks import ALL, Mask, dense, is_partial, union
 from treefreeze._jaxprs.repair.probe import Probe, moving_variables
 from treefreeze._jaxprs.walk import (
     Atom,
     ClosedJaxpr,
+    evaluate,
     is_inexact,
     prevents_cse,
     scan_layout,
@@ -32,15 +41,21 @@ def _dense_all(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
     ]
 
 
+def _continuous(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """Whether nothing jumps around a body. One with no singularity has no need to know."""
+    return continuous(probe, around=eqn) if probe.hazards.is_singular(eqn) else None
+
+
 @rule("remat2")
 def _checkpoint(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (body,), moving = sub_jaxprs(eqn), probe.moving(eqn.invars)
+    setting = body_setting(probe, eqn.invars, _continuous(eqn, probe))
     run = jax.checkpoint(
-        lambda seeds, args: guarded(body, args, moving, seeds),
+        lambda seeds, args: guarded(body, args, moving, seeds, setting),
         policy=eqn.params["policy"],
         prevent_cse=prevents_cse(eqn),
     )
-    found = pull(Probe(body, probe.values(eqn.invars), moving), masks)
+    found = pull(Probe(body, probe.values(eqn.invars), moving, setting), masks)
     return Plan(found, guard=False, run=functools.partial(run, masks))
 
 
@@ -48,29 +63,20 @@ def _checkpoint(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
 def _cond(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     index, *operands = probe.values(eqn.invars)
     moving = probe.moving(eqn.invars[1:])
+    setting = body_setting(probe, eqn.invars[1:], _continuous(eqn, probe))
     takes_all = [True] * len(operands)
 
     def pull_branch(branch: ClosedJaxpr, args: list[Any]) -> list[Mask]:
-        found = pull(Probe(branch, args, moving), masks)
+        found = pull(Probe(branch, args, moving, setting), masks)
         takes_all[:] = [so_far and m is ALL for so_far, m in zip(takes_all, found, strict=True)]
         return _dense_all(found, eqn.invars[1:])
 
     def run_branch(branch: ClosedJaxpr, args: list[Any]) -> list[Any]:
-        return guarded(branch, args, moving, masks)
+        return guarded(branch, args, moving, masks, setting)
 
-    found = _switch(eqn, pull_branch, index, operands)
+    found = switch(eqn, pull_branch, index, operands)
     found = [ALL if whole else mask for whole, mask in zip(takes_all, found, strict=True)]
-    return Plan([None, *found], guard=False, run=lambda xs: _switch(eqn, run_branch, xs[0], xs[1:]))
-
-
-def _switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Any, args: list[Any]) -> Any:
-    branches = [functools.partial(visit, branch) for branch in sub_jaxprs(eqn)]
-    platforms = eqn.params.get("branches_platforms")
-    if platforms is None:
-        return jax.lax.switch(index, branches, args)
-    pairs = zip(platforms, branches, strict=True)
-    by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
-    return jax.lax.platform_dependent(args, **by_name)
+    return Plan([None, *found], guard=False, run=lambda xs: switch(eqn, run_branch, xs[0], xs[1:]))
 
 
 class _Loop:
@@ -81,22 +87,18 @@ class _Loop:
         self.params = eqn.params
         self.layout = scan_layout(eqn)
         self.consts, self.carry, _ = split(self.body.jaxpr.invars, *self.layout)
-        self.moving = probe.moving(eqn.invars)
-        # A carry that starts out constant may pick up a derivative in any later step.
-        for _ in self.carry:
-            moved = moving_variables(self.body.jaxpr, self.moving)
-            before = list(self.moving)
-            for i, atom in enumerate(self.body.jaxpr.outvars[: len(self.carry)], len(self.consts)):
-                self.moving[i] |= isinstance(atom, Var) and atom in moved
-            if self.moving == before:
-                break
+        carry = range(len(self.consts), sum(self.layout))
+        self.moving = carried(self.body, carry, probe.moving(eqn.invars), moving_variables)
+        # A jump in one step may meet a length in any other, so the loop's own count too.
+        steady = continuous(probe) if probe.hazards.is_singular(eqn) else None
+        self.setting = loop_setting(eqn, probe, eqn.invars, self.body, carry, steady)
 
     def scan(self, step: Callable[..., Any], carry: Any, xs: Any, *, backward: bool = False) -> Any:
         length, reverse, unroll = (self.params[key] for key in ("length", "reverse", "unroll"))
         return jax.lax.scan(step, carry, xs, length, reverse != backward, unroll)
 
     def pull(self, args: list[Any], seeds: list[Mask]) -> list[list[Mask]]:
-        return split(pull(Probe(self.body, args, self.moving), seeds), *self.layout)
+        return split(pull(Probe(self.body, args, self.moving, self.setting), seeds), *self.layout)
 
     def steady_masks(self, seeds: list[Mask]) -> list[Mask] | None:
         """The operands' masks, if they are the same at each step and known while tracing."""
@@ -133,7 +135,7 @@ class _Loop:
 
         def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
             x, seeds = inputs
-            outputs = guarded(self.body, [*consts, *carry, *x], self.moving, seeds)
+            outputs = guarded(self.body, [*consts, *carry, *x], self.moving, seeds, self.setting)
             return outputs[: len(carry)], outputs[len(carry) :]
 
         # A guarded weight differs from step to step, and JAX would store a copy for each.
@@ -153,3 +155,23 @@ def _scan(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
         found, after = loop.unsteady_masks(probe.values(eqn.invars), masks)
         masks = [*after, *masks[len(after) :]]
     return Plan(found, guard=False, run=functools.partial(loop.run, masks))
+
+
+@rule("while")
+def _while(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    """Guard what each step discards. JAX differentiates this loop in forward mode alone."""
+    condition, body, counts = while_layout(eqn)
+    atoms = eqn.invars[counts[0] :]
+    carry, steady = range(counts[1], len(atoms)), None if can_jump(eqn) else _continuous(eqn, probe)
+    moving = carried(body, carry, probe.moving(atoms), moving_variables)
+    setting = loop_setting(eqn, probe, atoms, body, carry, steady)
+
+    def run(args: list[Any]) -> list[Any]:
+        tested, consts, start = split(args, *counts)
+        return jax.lax.while_loop(
+            lambda carry: evaluate(condition, [*tested, *carry])[0],
+            lambda carry: guarded(body, [*consts, *carry], moving, [ALL] * len(carry), setting),
+            start,
+        )
+
+    return Plan([ALL] * len(eqn.invars), run=run if probe.hazards.is_singular(eqn) else None)

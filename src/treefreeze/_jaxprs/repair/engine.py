@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxprs.derivatives import borrow_slope
-from treefreeze._jaxprs.repair.masks import ALL, Mask, fit, is_partial, union
-from treefreeze._jaxprs.repair.probe import NoRule, Probe
+from treefreeze._jaxprs.repair.masks import ALL, Mask, complement, fit, is_partial, union
+from treefreeze._jaxprs.repair.probe import NoRule, Probe, Setting
 from treefreeze._jaxprs.walk import (
     Atom,
     ClosedJaxpr,
@@ -33,12 +33,14 @@ class Plan:
         fill: For an operation whose derivative mixes elements, a harmless number that stands in
             for the other elements while it is differentiated.
         run: Takes the place of the equation, given its operands.
+        constant: The elements of its one result that have no derivative.
     """
 
     masks: Sequence[Mask]
     guard: bool = True
     fill: float | None = None
     run: Callable[[list[Any]], Sequence[Any]] | None = None
+    constant: Mask = None
 
 
 # A rule gets an equation, the values around it, and a mask for each result, not all of them `None`.
@@ -57,10 +59,14 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def guarded(
-    closed: ClosedJaxpr, args: Sequence[Any], moving: Sequence[bool], seeds: Sequence[Mask]
+    closed: ClosedJaxpr,
+    args: Sequence[Any],
+    moving: Sequence[bool],
+    seeds: Sequence[Mask],
+    setting: Setting,
 ) -> list[Any]:
     """Run a program so that only what reaches the outputs marked by `seeds` is differentiated."""
-    return replay(Probe(closed, args, moving), args, seeds)
+    return replay(Probe(closed, args, moving, setting), args, seeds)
 
 
 def pull(probe: Probe, seeds: Sequence[Mask], *, tangents_only: bool = False) -> list[Mask]:
@@ -137,6 +143,9 @@ def _run(eqn: JaxprEqn, plan: Plan, operands: list[Any], tangent: list[bool]) ->
             _cut(*each) if plan.guard or each[1] is None else each[0]
             for each in zip(operands, masks, tangent, strict=True)
         ]
+        if plan.constant is not None:
+            (result,) = plan.run(cut) if plan.run else bind(eqn, cut)
+            return [_cut(result, complement(plan.constant), False)]
         if plan.run:
             return plan.run(cut)
     if plan.fill is None or not any(map(is_partial, masks)):
@@ -156,6 +165,9 @@ def _run(eqn: JaxprEqn, plan: Plan, operands: list[Any], tangent: list[bool]) ->
 def _cut(value: Any, mask: Mask, is_tangent: bool) -> Any:
     if mask is ALL:
         return value
+    if mask is not None and jnp.shape(value) != mask.shape:
+        # Broadcast once, so that XLA sees a choice between equal values and computes no copy.
+        value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), mask.shape))
     # A tangent inside a custom rule is going to be transposed, which `stop_gradient` cannot be.
     constant = jnp.zeros_like(value) if is_tangent else jax.lax.stop_gradient(value)
     return constant if mask is None else jnp.where(mask, value, constant)

@@ -1,7 +1,6 @@
 """Rules for contractions and linear algebra, whose derivatives mix the elements of an operand."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,11 +9,16 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.repair.constants import constant_zero
+from treefreeze._jaxprs.repair.custom import with_guarded_jvp
 from treefreeze._jaxprs.repair.engine import Plan, pull, rule
+from treefreeze._jaxprs.repair.hazards import Hazard
 from treefreeze._jaxprs.repair.masks import (
     ALL,
     Mask,
+    arrange,
     by_batch,
+    complement,
     dense,
     intersection,
     is_partial,
@@ -27,13 +31,31 @@ from treefreeze._jaxprs.walk import atom_shape, close, dot_axes, split
 @rule("dot_general")
 def _dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (mask,) = masks
-    if mask is ALL:
-        return Plan([ALL, ALL])
-    lanes = []
-    for axes, summed in zip(dot_axes(eqn), eqn.params["dimension_numbers"][0], strict=True):
-        used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in axes.values()])
-        lanes.append(jnp.expand_dims(_arrange(used, list(axes)), summed))
-    return Plan(lanes, fill=0.0)
+    lanes: list[Mask] = [ALL, ALL]
+    if mask is not ALL:
+        for side, axes in enumerate(dot_axes(eqn)):
+            used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in axes.values()])
+            summed = eqn.params["dimension_numbers"][0][side]
+            lanes[side] = jnp.expand_dims(arrange(used, list(axes)), summed)
+    idle = [_meets_only_zeros(eqn, probe, side, lanes[1 - side]) for side in (0, 1)]
+    return Plan(list(map(intersection, lanes, map(complement, idle))), fill=0.0)
+
+
+def _meets_only_zeros(eqn: JaxprEqn, probe: Probe, side: int, others: Mask) -> Mask:
+    """The finite elements of an operand that the `others` in use multiply by constant zeros."""
+    atom, partner = eqn.invars[side], eqn.invars[1 - side]
+    if not probe.hazards.has(atom, Hazard.SINGULAR) or not all(map(probe.knows, eqn.invars)):
+        return None
+    zero = constant_zero(probe, partner)
+    if zero is None:
+        return None
+    summed, batch = eqn.params["dimension_numbers"]
+    own, theirs = ([*summed[i], *batch[i]] for i in (side, 1 - side))
+    zero = dense(union(zero, complement(others)), partner)
+    idle = jnp.all(zero, [axis for axis in range(zero.ndim) if axis not in theirs])
+    idle = arrange(idle, [own[theirs.index(axis)] for axis in sorted(theirs)])
+    free = [axis for axis in range(len(atom_shape(atom))) if axis not in own]
+    return jnp.expand_dims(idle, free) & jnp.isfinite(probe[atom])
 
 
 @rule("ragged_dot_general")
@@ -49,11 +71,6 @@ def _ragged_dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     ends = jnp.cumsum(sizes)
     used = before.at[ends].get(mode="clip") > before.at[ends - sizes].get(mode="clip")
     return Plan([jnp.any(mask, 1, keepdims=True), used[:, None], None], fill=0.0)
-
-
-def _arrange(array: Any, places: Sequence[int]) -> Any:
-    """Sort the axes of an array by the places where they belong."""
-    return jnp.transpose(array, np.argsort(places).tolist())
 
 
 @rule("conv_general_dilated")
@@ -82,7 +99,7 @@ def _convolution(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     pixels = transpose(grouped.astype(jnp.float32))[0].reshape(batch, groups, *image) > 0.5
     pixels = jnp.repeat(pixels, channels // groups, axis=1)
     used = by_batch([jnp.moveaxis(mask, 1, 0)], 1, mask.ndim)
-    return Plan([_arrange(pixels, image_axes), _arrange(used, kernel_axes)], fill=0.0)
+    return Plan([arrange(pixels, image_axes), arrange(used, kernel_axes)], fill=0.0)
 
 
 def _covers_its_input(eqn: JaxprEqn) -> bool:
@@ -95,7 +112,15 @@ def _covers_its_input(eqn: JaxprEqn) -> bool:
 @rule(*operations.FACTORISATIONS)
 def _factorisation(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     rank = len(atom_shape(eqn.invars[0]))
-    return Plan([by_batch(masks, rank - 2, rank)] * len(eqn.invars))
+    found = [by_batch(masks, rank - 2, rank)] * len(eqn.invars)
+    # Each vector's derivative divides by the gaps to its own value, so only the kept ones count.
+    if (
+        eqn.primitive.name in ("eig", "eigh", "svd")
+        and len(masks) > 1
+        and any(map(is_partial, masks))
+    ):
+        return Plan(found, run=with_guarded_jvp(eqn, masks))
+    return Plan(found)
 
 
 @rule("fft")

@@ -4,13 +4,16 @@ The first two are known while tracing, so code that discards nothing gets no gua
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from treefreeze._jaxprs.walk import Atom, atom_shape
+from treefreeze._jaxprs.walk import Atom, atom_shape, bind, dot_axes, is_inexact
 
 
 @jax.tree_util.register_static
@@ -78,3 +81,36 @@ def by_batch(masks: list[Mask], batch_rank: int, rank: int) -> Mask:
             mask = jnp.expand_dims(mask, tuple(range(batch_rank, rank)))
         lanes = union(lanes, mask)
     return lanes
+
+
+def complement(mask: Mask) -> Mask:
+    return ~mask if is_partial(mask) else ALL if mask is None else None
+
+
+def route(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The results of a linear equation that any marked element goes into.
+
+    Each inexact operand is given as a mask, and each index as its value.
+    """
+    if eqn.primitive.name == "scatter-sub":  # Its indicators could cancel.
+        return [dense(ALL, var) for var in eqn.outvars]
+    indicators = [
+        indicator(operand, atom) if is_inexact(atom) else operand
+        for operand, atom in zip(operands, eqn.invars, strict=True)
+    ]
+    return [result != 0 for result in bind(eqn, indicators)]
+
+
+def by_lane(eqn: JaxprEqn, side: int, mask: Mask) -> Mask:
+    """The results of a `dot_general` that read only marked elements of one operand."""
+    if not is_partial(mask):
+        return mask
+    places, rank = dot_axes(eqn)[side], len(atom_shape(eqn.outvars[0]))
+    lanes = jnp.all(fit(mask, eqn.invars[side]), eqn.params["dimension_numbers"][0][side])
+    lanes = arrange(lanes, [places[axis] for axis in sorted(places)])
+    return jnp.expand_dims(lanes, [axis for axis in range(rank) if axis not in places.values()])
+
+
+def arrange(array: Any, places: Sequence[int]) -> Any:
+    """Sort the axes of an array by the places where they belong."""
+    return jnp.transpose(array, np.argsort(places).tolist())

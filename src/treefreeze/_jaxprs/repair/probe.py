@@ -1,17 +1,23 @@
 """The values inside a program, computed only when a rule asks for them."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from treefreeze._jaxprs.derivatives import trace_primal
+from treefreeze._jaxprs.derivatives import chosen, trace_primal
 from treefreeze._jaxprs.effects import has_side_effects, silence
 from treefreeze._jaxprs.operations import BARRIERS, REDERIVED
-from treefreeze._jaxprs.repair.marker import is_repair
+from treefreeze._jaxprs.repair.hazards import Hazards
+from treefreeze._jaxprs.repair.marker import is_repair, takes_subgradients
+from treefreeze._jaxprs.repair.masks import ALL, Mask, intersection
+from treefreeze._jaxprs.repair.overflow import overflowing
+from treefreeze._jaxprs.repair.signs import Signs
 from treefreeze._jaxprs.walk import (
     Atom,
     ClosedJaxpr,
@@ -27,6 +33,27 @@ class NoRule(Exception):
     """An equation cannot be analysed, and so keeps its ordinary derivative."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What is known of a program's surroundings. By default, nothing.
+
+    Attributes:
+        fixed: For each input, whether it is independent of all that is differentiated: `None`,
+            `ALL` or a boolean scalar.
+        singular: For each input, whether it may have been computed through a singularity.
+        continuous: Whether nothing around the program is at a jump, in the same form.
+        subgradient: Whether a length of zero has slope zero.
+    """
+
+    fixed: Sequence[Mask] = ()
+    singular: Sequence[bool] | None = None
+    continuous: Mask = None
+    subgradient: bool = False
+
+
+_UNKNOWN = Setting()
+
+
 class Probe:
     """A program with its nested `jit`s inlined, and the values of its variables at one input.
 
@@ -34,20 +61,35 @@ class Probe:
         closed: The program.
         args: Its inputs. `None` stands for a value that is not available, such as a tangent.
         moving: For each input, whether a derivative is being taken with respect to it.
+        setting: What else is known of its inputs.
         detach: Whether the values are constants to JAX's differentiation.
 
     Attributes:
         consulted: The variables whose values have been asked for.
+        constants: The masks that `constants.constant` has found.
+        steady: What `jumps.continuous` has found of each equation.
     """
 
     def __init__(
-        self, closed: ClosedJaxpr, args: Sequence[Any], moving: Sequence[bool], detach: bool = True
+        self,
+        closed: ClosedJaxpr,
+        args: Sequence[Any],
+        moving: Sequence[bool],
+        setting: Setting = _UNKNOWN,
+        *,
+        detach: bool = True,
     ) -> None:
         # Guards do the work of a nested `nan_safe`. Values that keep their slopes still need it.
-        self.closed = inline_calls(closed, lambda eqn: detach and is_repair(eqn))
+        self.closed = inline_calls(
+            closed, lambda eqn: detach and is_repair(eqn) and not takes_subgradients(eqn)
+        )
         self.jaxpr = jaxpr = self.closed.jaxpr
         self.consulted: set[Var] = set()
-        self._detach = detach
+        self.constants: dict[Var, Mask] = {}
+        self.steady: dict[JaxprEqn, Mask] = {}
+        self.setting, self._detach = setting, detach
+        self._fixed: dict[Var, Mask] = dict.fromkeys(jaxpr.constvars, ALL)
+        self._fixed.update(zip(jaxpr.invars, setting.fixed or [None] * len(args), strict=True))
         self._eqns = [silence(eqn) for eqn in jaxpr.eqns]
         self._makers = {var: i for i, eqn in enumerate(self._eqns) for var in eqn.outvars}
         inputs = zip([*jaxpr.constvars, *jaxpr.invars], [*self.closed.consts, *args], strict=True)
@@ -58,6 +100,53 @@ class Probe:
         self.tangents = _dependents(jaxpr, missing)
         unrepeatable = [var for eqn in self._eqns if has_side_effects(eqn) for var in eqn.outvars]
         self._unknown = self.tangents | _dependents(jaxpr, unrepeatable)
+
+    @functools.cached_property
+    def signs(self) -> Signs:
+        return Signs(self.jaxpr)
+
+    @functools.cached_property
+    def hazards(self) -> Hazards:
+        inputs, flags = self.jaxpr.invars, self.setting.singular
+        singular = inputs if flags is None else chosen(inputs, flags)
+        return Hazards(self.jaxpr, self.signs, self._moving, singular)
+
+    @functools.cached_property
+    def overflowing(self) -> set[JaxprEqn]:
+        found = overflowing(self.jaxpr, self.signs)
+        return {eqn for eqn in found if not any(map(self.is_tangent, eqn.invars))}
+
+    def maker(self, atom: Atom) -> JaxprEqn | None:
+        if isinstance(atom, Var) and atom in self._makers:
+            return self.jaxpr.eqns[self._makers[atom]]
+        return None
+
+    def ancestors(self, atoms: Iterable[Atom], follow: Callable[[Var], bool]) -> list[JaxprEqn]:
+        """The equations behind `atoms`, in order, through the variables that pass `follow`."""
+        return [self.jaxpr.eqns[i] for i in self._behind(atoms, follow)]
+
+    def _behind(self, atoms: Iterable[Atom], follow: Callable[[Var], bool]) -> list[int]:
+        needed, pending = set(), list(atoms)
+        while pending:
+            var = pending.pop()
+            i = self._makers.get(var) if isinstance(var, Var) else None
+            if isinstance(var, Var) and i is not None and i not in needed and follow(var):
+                needed.add(i)
+                pending += self._eqns[i].invars
+        return sorted(needed)
+
+    def fixed(self, atom: Atom) -> Mask:
+        """Whether the whole of `atom` is independent of all that is differentiated."""
+
+        def look_up(atom: Atom) -> Mask:
+            return self._fixed[atom] if isinstance(atom, Var) else ALL
+
+        for eqn in self.ancestors([atom], lambda var: var not in self._fixed):
+            flags = {id(flag): flag for flag in map(look_up, eqn.invars)}.values()
+            known = all(map(self.knows, eqn.invars)) and not any(flag is None for flag in flags)
+            flag = functools.reduce(intersection, flags, ALL) if known else None
+            self._fixed.update(dict.fromkeys(eqn.outvars, flag))
+        return look_up(atom)
 
     def knows(self, atom: Atom) -> bool:
         return isinstance(atom, Literal) or (is_plain_array(atom) and atom not in self._unknown)
@@ -80,6 +169,10 @@ class Probe:
     def moving(self, atoms: Iterable[Atom]) -> list[bool]:
         return [isinstance(atom, Var) and atom in self._moving for atom in atoms]
 
+    def record(self, eqn: JaxprEqn, results: Sequence[Any]) -> None:
+        """Take an equation's results from a caller that has computed them."""
+        self._values.update(zip(eqn.outvars, results, strict=True))
+
     def has_computed(self, var: Var) -> bool:
         return var in self._values
 
@@ -90,13 +183,9 @@ class Probe:
         self.require([atom])
         if isinstance(atom, Var):
             self.consulted.add(atom)
-        needed, pending = set(), [atom]
-        while pending:
-            var = pending.pop()
-            if isinstance(var, Var) and var not in self._values and self._makers[var] not in needed:
-                needed.add(self._makers[var])
-                pending += self._eqns[self._makers[var]].invars
-        for eqn in (self._eqns[i] for i in sorted(needed)):
+        for eqn in (
+            self._eqns[i] for i in self._behind([atom], lambda var: var not in self._values)
+        ):
             results = self._compute(eqn, [self._read(operand) for operand in eqn.invars])
             self._values.update(zip(eqn.outvars, results, strict=True))
         aval: Any = atom.aval
@@ -126,6 +215,11 @@ def moving_variables(jaxpr: Jaxpr, moving: Sequence[bool]) -> set[Var]:
         if eqn.primitive.name not in BARRIERS and _reads(eqn.invars, found):
             found.update(filter(is_inexact, eqn.outvars))
     return found
+
+
+def dependents(jaxpr: Jaxpr, flags: Sequence[bool]) -> set[Var]:
+    """The variables that depend in any way on the flagged inputs."""
+    return _dependents(jaxpr, chosen(jaxpr.invars, flags))
 
 
 def _dependents(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:

@@ -1,19 +1,23 @@
 """Rules for elementwise operations, reductions and indexing."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.derivatives import spread, vjp
+from treefreeze._jaxprs.repair.constants import settled
 from treefreeze._jaxprs.repair.engine import Plan, rule
+from treefreeze._jaxprs.repair.lengths import length
 from treefreeze._jaxprs.repair.masks import (
     ALL,
     Mask,
     by_batch,
+    complement,
     fit,
     indicator,
     intersection,
@@ -21,8 +25,9 @@ from treefreeze._jaxprs.repair.masks import (
     union,
     zeros,
 )
+from treefreeze._jaxprs.repair.overflow import with_finite_slope
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
-from treefreeze._jaxprs.walk import atom_shape, is_inexact
+from treefreeze._jaxprs.walk import atom_shape, bind, is_inexact
 
 
 @rule(*operations.BARRIERS)
@@ -35,17 +40,38 @@ def _identity(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     return Plan(masks, guard=False)
 
 
-@rule(*operations.LINEAR, *operations.NONLINEAR)
-def _elementwise(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+@rule(*operations.LINEAR)
+def _linear(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    return Plan(masks * len(eqn.invars), guard=False)
+
+
+@rule(*operations.NONLINEAR)
+def _nonlinear(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    constant = settled(eqn, probe)
+    run = with_finite_slope(eqn) if eqn in probe.overflowing else length(eqn, probe)
     # The masks keep the result's shape, so an operand is broadcast before it is guarded. Otherwise
     # one discarded NaN would be summed into the derivative of a scalar.
-    return Plan(masks * len(eqn.invars), guard=eqn.primitive.name in operations.NONLINEAR)
+    used = intersection(masks[0], complement(constant))
+    return Plan([used] * len(eqn.invars), run=run, constant=constant)
 
 
 @rule(*operations.EXTREMA)
 def _extremum(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
+    if masks[0] is ALL and probe.hazards.is_activation(eqn):
+        return Plan([ALL] * len(eqn.invars), run=functools.partial(_without_losers, eqn))
     result = probe[eqn.outvars[0]]
     return Plan([intersection(masks[0], _wins(x, result)) for x in probe.values(eqn.invars)])
+
+
+def _without_losers(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """JAX multiplies a loser's cotangent by zero, which is not enough if that is infinite."""
+    values = jax.lax.stop_gradient(operands)
+    (result,) = bind(eqn, values)
+    guarded = [
+        jnp.where(_wins(value, result), x, value) if isinstance(atom, Var) else x
+        for atom, x, value in zip(eqn.invars, operands, values, strict=True)
+    ]
+    return bind(eqn, guarded)
 
 
 @rule("reduce_max", "reduce_min")

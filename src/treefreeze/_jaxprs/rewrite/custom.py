@@ -17,7 +17,7 @@ from treefreeze._jaxprs.derivatives import (
     trace_vjp,
     with_jvp,
 )
-from treefreeze._jaxprs.repair.marker import is_repair, repaired_outputs
+from treefreeze._jaxprs.repair.marker import is_repair, repaired_outputs, takes_subgradients
 from treefreeze._jaxprs.repair.program import run_repaired
 from treefreeze._jaxprs.rewrite.elementwise import ELEMENTWISE, base_of, leaves_of, shielded
 from treefreeze._jaxprs.rewrite.part import Part, join
@@ -122,7 +122,7 @@ def _repaired(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Any
         inner = rewriter.inside(eqn)
         return list(map(inner.array, inner.run(sub_jaxprs(eqn)[0], operands)))
 
-    return run_repaired(*trace(run), repaired_outputs(eqn))
+    return run_repaired(*trace(run), repaired_outputs(eqn), takes_subgradients(eqn))
 
 
 @rewrites(PatchedValue, "custom_vjp_call")

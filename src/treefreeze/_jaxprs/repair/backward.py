@@ -1,0 +1,294 @@
+"""Run the backward function of a `custom_vjp`, so that a discarded zero times a NaN is zero.
+
+Each value carries its support, through loops and branches too. That reaches what is discarded
+inside a solver's vector field, which only the solver's own backward function differentiates.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.derivatives import borrow_slope, chosen
+from treefreeze._jaxprs.effects import has_side_effects, silence
+from treefreeze._jaxprs.repair.bodies import (
+    body_setting,
+    carried,
+    loop_setting,
+    reads_into_condition,
+    switch,
+    while_layout,
+)
+from treefreeze._jaxprs.repair.constants import constant_zero
+from treefreeze._jaxprs.repair.lengths import across_zero_length
+from treefreeze._jaxprs.repair.masks import (
+    ALL,
+    Mask,
+    complement,
+    dense,
+    fit,
+    intersection,
+    union,
+    zeros,
+)
+from treefreeze._jaxprs.repair.probe import NoRule, Probe, Setting, dependents
+from treefreeze._jaxprs.repair.support import Supports, without_idle_lanes
+from treefreeze._jaxprs.walk import (
+    Atom,
+    ClosedJaxpr,
+    bind,
+    evaluate,
+    is_inexact,
+    is_plain_array,
+    prevents_cse,
+    scan_layout,
+    source_of,
+    split,
+    sub_jaxprs,
+)
+
+
+class _Results(NamedTuple):
+    """Values, their supports, and whether a NaN has stopped a loop on the way to them."""
+
+    values: list[Any]
+    supports: list[Mask]
+    stalled: Mask = None
+
+
+def run_backward(
+    closed: ClosedJaxpr,
+    residuals: Sequence[Any],
+    cotangents: Sequence[Any],
+    seeds: Sequence[Mask],
+    setting: Setting,
+    doubt: Mask,
+) -> list[Any]:
+    """Run a program of residuals and cotangents, holding each product at zero outside its support.
+
+    Args:
+        closed: The program.
+        residuals: Its first inputs.
+        cotangents: Its other inputs.
+        seeds: The cotangents' supports.
+        setting: What is known of the inputs.
+        doubt: Whether a NaN that the function returned is in use. Then no zero hides another.
+    """
+    args, linear = [*residuals, *cotangents], [False] * len(residuals) + [True] * len(cotangents)
+    values, supports, stalled = _Pass(closed, linear, setting, doubt).run(
+        args, [*[ALL] * len(residuals), *seeds]
+    )
+    if stalled is not None:
+        # What the loop had reached may look finite, and its supports are those of an early step.
+        values = jax.lax.cond(stalled, lambda: evaluate(closed, args), lambda: values)
+    return [None if mask is None else x for x, mask in zip(values, supports, strict=True)]
+
+
+@dataclasses.dataclass
+class _Pass:
+    """A program, which of its inputs depend on cotangents, and `run_backward`'s last arguments."""
+
+    closed: ClosedJaxpr
+    linear: Sequence[bool]
+    setting: Setting
+    doubt: Mask
+
+    def run(self, args: Sequence[Any], masks: Sequence[Mask]) -> _Results:
+        moving = [flag is None for flag in self.setting.fixed]
+        probe = Probe(self.closed, args, moving, self.setting)
+        cotangents = dependents(probe.jaxpr, self.linear)
+        supports = Supports(probe, cotangents, masks)
+        tested, stalls = _tested(probe), []
+
+        def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            name, results = eqn.primitive.name, None
+            linear = [isinstance(atom, Var) and atom in cotangents for atom in eqn.invars]
+            if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
+                with source_of(eqn), eqn.ctx.manager:
+                    inner = _Bodies(eqn, probe, linear, self.doubt)
+                    results, found, stalled = _BODIES[name](
+                        inner, operands, supports.of(eqn.invars)
+                    )
+                supports.set(eqn.outvars, found)
+                stalls.append(stalled)
+            elif any(linear) and name in _PRODUCTS and eqn.outvars[0] not in tested:
+                with source_of(eqn), eqn.ctx.manager:
+                    results = self._product(eqn, probe, supports, operands, linear)
+            else:
+                results = bind(eqn, operands)
+                supports.push(eqn, supports.of(eqn.invars))
+            probe.record(eqn, results)
+            return results
+
+        values = evaluate(probe.closed, args, step)
+        stalled = functools.reduce(union, stalls, None)
+        return _Results(values, supports.of(probe.jaxpr.outvars), stalled)
+
+    def _product(
+        self,
+        eqn: JaxprEqn,
+        probe: Probe,
+        supports: Supports,
+        operands: list[Any],
+        linear: list[bool],
+    ) -> list[Any]:
+        masks = supports.of(eqn.invars)
+        for i, atom in enumerate(eqn.invars):
+            with contextlib.suppress(NoRule):
+                fixed = None if linear[i] or not is_inexact(atom) else constant_zero(probe, atom)
+                masks[i] = intersection(masks[i], complement(fixed))
+        masks = [
+            None if mask is None else fit(union(mask, self.doubt), atom)
+            for mask, atom in zip(masks, eqn.invars, strict=True)
+        ]
+        supports.push(eqn, masks)
+        if eqn.primitive.name in operations.CONTRACTIONS:
+            return bind(eqn, without_idle_lanes(eqn, operands, masks))
+        (result,), (var,) = across_zero_length(eqn, probe, operands), eqn.outvars
+        (mask,) = supports.of([var])
+        return [result if mask is ALL else jnp.where(dense(mask, var), result, zeros(var))]
+
+
+def _tested(probe: Probe) -> set[Var]:
+    """What a comparison reads element by element. Turning its NaN to zero could change a choice."""
+    found: set[Var] = set()
+    for eqn in reversed(probe.jaxpr.eqns):
+        passes = eqn.primitive.name in _ELEMENTS and not found.isdisjoint(eqn.outvars)
+        if passes or eqn.primitive.name in operations.TESTS:
+            found.update(atom for atom in eqn.invars if isinstance(atom, Var) and is_inexact(atom))
+    return found
+
+
+@dataclasses.dataclass
+class _Bodies:
+    """An equation that holds programs. Each method runs one kind, given operands and supports."""
+
+    eqn: JaxprEqn
+    probe: Probe
+    linear: list[bool]
+    doubt: Mask
+
+    def _pass(self, body: ClosedJaxpr, first: int = 0, carry: range | None = None) -> _Pass:
+        atoms, linear = self.eqn.invars[first:], self.linear[first:]
+        steady = self.probe.setting.continuous
+        if carry is None:
+            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt)
+        setting = loop_setting(self.eqn, self.probe, atoms, body, carry, steady)
+        return _Pass(body, carried(body, carry, linear, dependents), setting, self.doubt)
+
+    def checkpoint(self, args: list[Any], masks: list[Mask]) -> _Results:
+        inner = self._pass(sub_jaxprs(self.eqn)[0])
+        # The barrier keeps XLA from storing what this recomputes.
+        args = jax.lax.optimization_barrier(args) if prevents_cse(self.eqn) else args
+        return inner.run(args, masks)
+
+    def custom(self, args: list[Any], masks: list[Mask]) -> _Results:
+        """The body gives the values. The rule still gives their derivatives, where it agrees."""
+        eqn = self.eqn
+        if has_side_effects(silence(eqn)):
+            return _Results(bind(eqn, args), [ALL] * len(eqn.outvars))
+        found = self._pass(sub_jaxprs(eqn)[0]).run(jax.lax.stop_gradient(args), masks)
+        results = zip(found.values, bind(silence(eqn), args), eqn.outvars, strict=True)
+        values = [_if_close(x, lender) if is_inexact(var) else x for x, lender, var in results]
+        return found._replace(values=values)
+
+    def cond(self, args: list[Any], masks: list[Mask]) -> _Results:
+        passes = {id(body): self._pass(body, 1) for body in sub_jaxprs(self.eqn)}
+        whole, stalls = [True] * len(self.eqn.outvars), []
+
+        def branch(body: ClosedJaxpr, args: list[Any]) -> Any:
+            values, supports, stalled = passes[id(body)].run(args, masks[1:])
+            whole[:] = [so_far and m is ALL for so_far, m in zip(whole, supports, strict=True)]
+            stalls.append(stalled is not None)
+            return values, _dense(supports, self.eqn.outvars), _flag(stalled)
+
+        values, supports, stalled = switch(self.eqn, branch, args[0], args[1:])
+        supports = [ALL if flag else mask for flag, mask in zip(whole, supports, strict=True)]
+        return _Results(values, supports, stalled if any(stalls) else None)
+
+    def scan(self, args: list[Any], masks: list[Mask]) -> _Results:
+        eqn, layout = self.eqn, scan_layout(self.eqn)
+        inner = self._pass(sub_jaxprs(eqn)[0], carry=range(layout[0], sum(layout)))
+        (consts, start, xs), (const_masks, start_masks, x_masks) = (
+            split(items, *layout) for items in (args, masks)
+        )
+        atoms = eqn.outvars[: len(start)]
+
+        def step(carry: _Results, x: Any) -> Any:
+            found = inner.run(
+                [*consts, *carry.values, *x[0]], [*const_masks, *carry.supports, *x[1]]
+            )
+            values, supports = (split(items, len(start)) for items in found[:2])
+            after = _Results(values[0], _like(carry.supports, supports[0], atoms))
+            return after, _Results(values[1], supports[1], found.stalled)
+
+        first = _Results(start, _like(start_masks, start_masks, atoms))
+        options = (eqn.params[key] for key in ("length", "reverse", "unroll"))
+        last, ys = jax.lax.scan(step, first, (xs, x_masks), *options)
+        stalled = None if ys.stalled is None else ys.stalled.any()
+        return _Results([*last.values, *ys.values], [*last.supports, *ys.supports], stalled)
+
+    def while_loop(self, args: list[Any], masks: list[Mask]) -> _Results:
+        eqn, (condition, body, counts) = self.eqn, while_layout(self.eqn)
+        inner = self._pass(body, counts[0], range(counts[1], len(args) - counts[0]))
+        (tested, consts, start), (_, const_masks, start_masks) = (
+            split(items, *counts) for items in (args, masks)
+        )
+        stalls = []
+
+        def step(carry: _Results) -> _Results:
+            found = inner.run([*consts, *carry.values], [*const_masks, *carry.supports])
+            stalls.append(found.stalled is not None)
+            supports = _like(carry.supports, found.supports, eqn.outvars)
+            return _Results(found.values, supports, union(carry.stalled, found.stalled))
+
+        first = _Results(start, _like(start_masks, start_masks, eqn.outvars), _flag(None))
+        last = jax.lax.while_loop(
+            lambda carry: evaluate(condition, [*tested, *carry.values])[0], step, first
+        )
+        nans = [jnp.isnan(x).any() for x in chosen(last.values, reads_into_condition(eqn))]
+        return last._replace(
+            stalled=functools.reduce(union, nans, last.stalled if any(stalls) else None)
+        )
+
+
+_BODIES = {
+    "cond": _Bodies.cond,
+    "custom_vjp_call": _Bodies.custom,
+    "remat2": _Bodies.checkpoint,
+    "scan": _Bodies.scan,
+    "while": _Bodies.while_loop,
+}
+_PRODUCTS = operations.CONTRACTIONS | {"div", "mul"}
+_ELEMENTS = (operations.ELEMENTWISE | operations.ROUTING) - {"reduce_sum"}
+
+
+def _flag(mask: Mask) -> Any:
+    return jnp.array(False) if mask is None else mask
+
+
+def _dense(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
+    return [
+        dense(m, atom) if is_inexact(atom) else ALL for m, atom in zip(masks, atoms, strict=True)
+    ]
+
+
+def _like(before: Sequence[Mask], masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
+    """Supports of one type for a loop's carry. One that starts as `ALL` is not followed."""
+    pairs = zip(before, masks, atoms, strict=True)
+    return [
+        ALL if old is ALL or not is_inexact(atom) else dense(new, atom) for old, new, atom in pairs
+    ]
+
+
+def _if_close(value: Any, lender: Any) -> Any:
+    """`value` with the derivatives of `lender`, or with NaN ones where the two differ."""
+    scale = jnp.max(jnp.abs(jnp.nan_to_num(value)), initial=0)
+    close = jnp.isclose(value, jax.lax.stop_gradient(lender), atol=1e-3 * scale, equal_nan=True)
+    return borrow_slope(value, lender * jnp.where(close, 1, jnp.nan).astype(lender.dtype))

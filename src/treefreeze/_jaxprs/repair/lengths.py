@@ -1,0 +1,142 @@
+"""The root of a sum of squares, whose slope at zero is undefined but bounded.
+
+So a cotangent of exactly zero cancels it, as in `norm(x) ** 2`. The zeros that this passes back are
+ordinary ones: an infinite slope before the length, as in `norm(sqrt(x)) ** 2`, still makes a NaN.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+
+from treefreeze._jaxprs import operations
+from treefreeze._jaxprs.repair.constants import constant_zero, routed
+from treefreeze._jaxprs.repair.jumps import continuous, continuous_behind
+from treefreeze._jaxprs.repair.masks import Mask, by_lane, dense, fit, intersection, union
+from treefreeze._jaxprs.repair.probe import NoRule, Probe
+from treefreeze._jaxprs.repair.signs import Sign, is_complex
+from treefreeze._jaxprs.walk import Atom, bind, is_inexact
+
+_DEPTH = 24  # How many operations back from a root its squares are looked for.
+
+
+def _apply(x: Any, *, role: str) -> Any:
+    if role == "value":
+        return x
+    # Only a cotangent's zero means something. The tangent of the squares is always zero here.
+    return jnp.where((x == 0) & (role == "cotangent"), x, jnp.full_like(x, jnp.nan))
+
+
+def _differentiate(tangent: Any, _: Any, *, role: str) -> Any:
+    return _root_of_zero.bind(tangent, role="tangent" if role == "value" else role)
+
+
+def _transpose(cotangent: Any, _: Any, *, role: str) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None]
+    return [_root_of_zero.bind(cotangent, role="cotangent" if role == "tangent" else "tangent")]
+
+
+# A `custom_vjp` could say this too, but would rule out forward mode and so `jax.hessian`.
+_root_of_zero = Primitive("treefreeze_root_of_zero")
+_root_of_zero.def_impl(_apply)
+_root_of_zero.def_abstract_eval(lambda aval, *, role: aval)
+ad.defjvp(_root_of_zero, _differentiate)
+ad.primitive_transposes[_root_of_zero] = _transpose
+batching.defvectorized(_root_of_zero)
+mlir.register_lowering(_root_of_zero, mlir.lower_fun(_apply, multiple_results=False))
+
+
+def across_zero_length(eqn: JaxprEqn, probe: Probe, operands: list[Any]) -> list[Any]:
+    """A product in a backward function. It may be of a cotangent and the slope of a length."""
+    (result,) = bind(eqn, operands)
+    slope = probe.maker(eqn.invars[1]) if eqn.primitive.name == "mul" else None
+    if slope is None or slope.primitive.name != "div" or probe.signs.number(slope.invars[0]) != 0.5:
+        return [result]
+    root = probe.maker(slope.invars[1])
+    zero = _zero_lengths(root, probe) if root is not None else None
+    if zero is None:
+        return [result]
+    zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[0])), eqn.outvars[0])
+    cotangent = jnp.where(zero, operands[0], jnp.zeros_like(result))
+    if probe.setting.subgradient:
+        return [jnp.where(zero, cotangent * probe[slope.invars[1]], result)]
+    return [jnp.where(zero, _root_of_zero.bind(cotangent, role="cotangent"), result)]
+
+
+def _zero_lengths(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """The elements of an equation's result that are lengths, and zero."""
+    name, squares = eqn.primitive.name, eqn.invars[:1]
+    root = name == "sqrt" or (name == "pow" and probe.signs.number(eqn.invars[1]) == 0.5)
+    if not root or is_complex(eqn.outvars[0]) or not probe.hazards.is_singular(eqn):
+        return None
+    wanted = probe.setting.continuous is not None and probe.moving(squares)[0]
+    return _flat(probe, squares[0]) if wanted and probe.knows(squares[0]) else None
+
+
+def length(eqn: JaxprEqn, probe: Probe) -> Callable[[list[Any]], list[Any]] | None:
+    """What takes the place of an equation that may be a length, or `None`."""
+    if (mask := _zero_lengths(eqn, probe)) is None:
+        return None
+    # Whatever goes into a plain sum of squares reaches the output only through its root.
+    skipped = eqn.outvars if probe.signs.has(eqn.invars[0], Sign.SQUARES) else []
+    if (mask := intersection(mask, continuous(probe, skipped=skipped))) is None:
+        return None
+    zero, subgradient = dense(mask, eqn.outvars[0]), probe.setting.subgradient
+
+    def run(operands: list[Any]) -> list[Any]:
+        squares, *exponent = operands
+        one = jnp.ones_like(squares)
+        (root,) = bind(eqn, [jnp.where(zero, one, squares), *exponent])
+        if subgradient:  # This has slope zero and, like the length, no second derivative.
+            return [jnp.where(zero, jnp.where(zero, squares, one) ** 1.5, root)]
+        return [jnp.where(zero, _root_of_zero.bind(squares, role="value"), root)]
+
+    return run
+
+
+def _flat(probe: Probe, start: Atom) -> Mask:
+    """The elements that are zero, and grow no faster than the square of a change in the inputs."""
+    known: dict[Var, Mask] = {}
+
+    def zero(atom: Atom) -> Mask:
+        nonzero = probe.signs.has(atom, Sign.POSITIVE) or probe.signs.number(atom)
+        return None if nonzero else probe[atom] == 0
+
+    def flat(atom: Atom, depth: int) -> Mask:
+        eqn = probe.maker(atom)
+        if probe.signs.has(atom, Sign.SQUARES):
+            return zero(atom)
+        if not isinstance(atom, Var) or not probe.moving([atom])[0]:
+            return constant_zero(probe, atom)
+        if atom not in known and eqn is not None and depth < _DEPTH:
+            known[atom] = None
+            with contextlib.suppress(NoRule):
+                mask = push(eqn, eqn.outvars.index(atom), functools.partial(flat, depth=depth + 1))
+                known[atom] = None if mask is None else intersection(fit(mask, atom), zero(atom))
+        return known.get(atom)
+
+    def push(eqn: JaxprEqn, result: int, before: Callable[[Atom], Mask]) -> Mask:
+        name, atoms = eqn.primitive.name, eqn.invars
+        if name == "mul":
+            return union(intersection(*map(zero, atoms)), union(*map(before, atoms)))
+        if name == "dot_general":
+            both = intersection(*(by_lane(eqn, side, zero(atoms[side])) for side in (0, 1)))
+            return union(both, union(*(by_lane(eqn, i, before(atoms[i])) for i in (0, 1))))
+        if name == "square" or (name == "integer_pow" and eqn.params["y"] >= 2):
+            return zero(atoms[0])
+        if name == "pow":
+            return intersection(zero(atoms[0]), probe[atoms[1]] >= 2)
+        if name == "div":
+            return intersection(before(atoms[0]), jnp.isfinite(probe[atoms[1]]))
+        if name in operations.ROUTING:
+            return routed(eqn, probe, [before(x) if is_inexact(x) else None for x in atoms])[result]
+        if name in operations.LINEAR or name in ("abs", "max", "min"):
+            return functools.reduce(intersection, map(before, atoms))
+        return None
+
+    return flat(start, 0)
