@@ -15,15 +15,10 @@ import gpt2
 import jax
 import optax
 from jaxtyping import PyTree
+from text import PROMPT, STORY, Text
 
 import treefreeze as tfz
 
-TEXT = (
-    "The lighthouse on Skerry Point is kept by a heron named Quill. Every evening Quill climbs the "
-    "stairs, polishes the lamp and counts the boats. When the fog comes in, Quill rings a brass "
-    "bell until the last boat is home."
-)
-PROMPT = "The lighthouse on Skerry Point is kept by"
 NEW_WORDS = " Skerry heron Quill"
 
 
@@ -32,11 +27,12 @@ def size_in_bytes(tree: PyTree) -> int:
 
 
 def finetune(steps: int, delta: Path, picture: Path | None) -> None:
-    pretrained, tokens = gpt2.load(), gpt2.encode(TEXT)
+    pretrained, text = gpt2.load(), Text(gpt2.REPOSITORY, gpt2.logits)
+    tokens = text.encode(STORY)
 
     # "**.bias" alone would also train the causal masks. Drop the subtraction to see summary warn.
     biases = tfz.path("**.bias") - tfz.path(gpt2.CAUSAL_MASKS)
-    rows = tfz.path(gpt2.EMBEDDING) & tfz.index[gpt2.tokenizer().encode(NEW_WORDS).ids]
+    rows = tfz.path(gpt2.EMBEDDING) & tfz.index[text.encode(NEW_WORDS)[0]]
     trainable = biases | rows
     print(tfz.summary(pretrained, trainable=trainable), end="\n\n")
     if picture:
@@ -63,8 +59,8 @@ def finetune(steps: int, delta: Path, picture: Path | None) -> None:
     tuned = tfz.load(delta, pretrained, require=trainable)
     tfz.assert_frozen(trainer.model, tuned)
     print(f"\n{PROMPT}...")
-    print(f"  pretrained:     {gpt2.continuation(pretrained, PROMPT)!r}")
-    print(f"  with the delta: {gpt2.continuation(tuned, PROMPT)!r}")
+    print(f"  pretrained:     {text.continuation(pretrained, PROMPT)!r}")
+    print(f"  with the delta: {text.continuation(tuned, PROMPT)!r}")
 
 
 def main() -> None:

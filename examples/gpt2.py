@@ -8,15 +8,14 @@ Other examples import this model. Run it to score and continue a sentence:
 The first run downloads 353 MB from Hugging Face.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import optax
-import safetensors.numpy
 from huggingface_hub import hf_hub_download
 from jaxtyping import Array, Float, Int
-from tokenizers import CompiledTokenizer, Tokenizer
+from text import Text
+
+import treefreeze as tfz
 
 REPOSITORY = "distilbert/distilgpt2"
 LAYERS, HEADS, EPSILON = 6, 12, 1e-5
@@ -33,18 +32,7 @@ Hidden = Float[Array, "batch time width"]
 
 def load() -> Params:
     """The pretrained weights, under names such as "transformer.h.0.mlp.c_fc.weight"."""
-    weights = safetensors.numpy.load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
-    return {name: jnp.asarray(weights.pop(name)) for name in sorted(weights)}
-
-
-@functools.cache
-def tokenizer() -> CompiledTokenizer:
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-
-
-def encode(text: str) -> Tokens:
-    """A text as a batch of one."""
-    return jnp.array([tokenizer().encode(text).ids])
+    return tfz.load(hf_hub_download(REPOSITORY, "model.safetensors"))
 
 
 def linear(params: Params, name: str, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
@@ -86,30 +74,18 @@ def loss(params: Params, tokens: Tokens) -> Float[Array, ""]:
     return optax.softmax_cross_entropy_with_integer_labels(scores, tokens[:, 1:]).mean()
 
 
-@jax.jit
-def _likeliest_token(params: Params, tokens: Tokens, position: int) -> Int[Array, " batch"]:
-    return logits(params, tokens)[:, position - 1].argmax(-1)
-
-
-def continuation(params: Params, prompt: str, length: int = 10) -> str:
-    """The next `length` tokens after a prompt, each the likeliest."""
-    # Padding keeps one shape, and so one compilation. The causal mask hides it.
-    tokens = jnp.pad(encode(prompt), [(0, 0), (0, length)])
-    for position in range(tokens.shape[1] - length, tokens.shape[1]):
-        tokens = tokens.at[:, position].set(_likeliest_token(params, tokens, position))
-    return tokenizer().decode(tokens[0, -length:].tolist())
-
-
 def main() -> None:
-    params = load()
-    tokens = encode("The weather was cold, so we stayed at home and watched a film on television.")
+    params, text = load(), Text(REPOSITORY, logits)
+    tokens = text.encode(
+        "The weather was cold, so we stayed at home and watched a film on television."
+    )
     forward, backward = (float(jax.jit(loss)(params, t)) for t in (tokens, tokens[:, ::-1]))
     print(f"Loss on an English sentence: {forward:.2f}. On the same, reversed: {backward:.2f}.")
     prompt = "Monday, Tuesday, Wednesday, Thursday,"
-    text = continuation(params, prompt, 5)
-    print(f"{prompt} ->{text}")
+    more = text.continuation(params, prompt, 5)
+    print(f"{prompt} ->{more}")
     assert forward < 4.5 < backward
-    assert text.startswith(" Friday")
+    assert more.startswith(" Friday")
 
 
 if __name__ == "__main__":

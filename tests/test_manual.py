@@ -17,7 +17,8 @@ BLOCK = re.compile(
     r"(?:\n<!-- its output -->\n```text\n(?P<output>.*?)^```\n)?",
     re.DOTALL | re.MULTILINE,
 )
-NEEDS_DOWNLOAD = {"finetune_gpt2.py"}
+NEEDS_DOWNLOAD = {"finetune_gpt2.py", "finetune_smollm2.py", "gpt2.py"}
+ONLY_IMPORTED = {"smollm2.py", "text.py"}
 
 
 def runs_of_pages():
@@ -56,7 +57,7 @@ def test_page_runs_and_prints_what_it_shows(page, blocks, capsys):
             path, id=path.name, marks=[pytest.mark.download] * (path.name in NEEDS_DOWNLOAD)
         )
         for path in sorted(ROOT.glob("examples/*.py"))
-        if path.name != "gpt2.py"  # the model that finetune_gpt2.py imports
+        if path.name not in ONLY_IMPORTED
     ],
 )
 def test_example_runs_and_passes_its_own_checks(script, capsys, monkeypatch):
