@@ -2,6 +2,8 @@
 
 from treefreeze._errors import SelectionError
 from treefreeze._files.load import load
+from treefreeze._files.peft.load import load_peft
+from treefreeze._files.peft.save import save_peft
 from treefreeze._files.save import save
 from treefreeze._halves.check import assert_frozen
 from treefreeze._halves.hold import pin, stop_gradient
@@ -87,6 +89,7 @@ __all__ = [
     "is_parameter",
     "leaf",
     "load",
+    "load_peft",
     "low_rank",
     "mapped",
     "mask",
@@ -97,6 +100,7 @@ __all__ = [
     "plot",
     "ravel",
     "save",
+    "save_peft",
     "select",
     "soft_add",
     "soft_set",

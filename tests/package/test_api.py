@@ -42,6 +42,7 @@ SIGNATURES = {
     "filter_value_and_grad": DERIVATIVE,
     "instance": "(*types, optional=False)",
     "leaf": "(predicate)",
+    "load_peft": "(folder, model)",
     "load": (
         "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None)"
     ),
@@ -52,6 +53,7 @@ SIGNATURES = {
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
+    "save_peft": "(folder, params, rest, *, prefix='', embeddings=False)",
     "save": "(file, tree, spec=is_array_like, *, metadata=None)",
     "select": "(tree, spec)",
     "soft_add": (

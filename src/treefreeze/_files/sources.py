@@ -107,7 +107,7 @@ def _read_index(index: Path) -> dict[str, Path]:
     subject = f"{quoted(str(index))} is not the index of a sharded checkpoint"
     try:
         # Given bytes, this also reads UTF-16 and a byte order mark.
-        parsed = json.loads(index.read_bytes(), object_pairs_hook=_without_repeats)
+        parsed = json.loads(index.read_bytes(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{subject}, or is damaged: {printable(str(error))}.") from None
     shards = parsed.get("weight_map") if isinstance(parsed, dict) else None
@@ -122,7 +122,8 @@ def _read_index(index: Path) -> dict[str, Path]:
     return shards
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, in which no key may have two values."""
     merged = dict(pairs)
     for key, value in pairs:
         if value is not merged[key] and value != merged[key]:

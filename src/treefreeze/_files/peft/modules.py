@@ -1,0 +1,106 @@
+"""PEFT's names for a model's modules, and for the tensors that it stores for each."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from treefreeze._errors import quoted
+from treefreeze._trees.leaves import is_array, is_traced, on_host, shape_of
+from treefreeze._trees.outline import segments
+
+WEIGHTS = "adapter_model.safetensors"
+# The key of every tensor starts with this, and goes on with its module's name.
+ROOT = "base_model.model."
+LINEAR_FACTORS = ("lora_A.weight", "lora_B.weight")
+EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
+# Despite its name, it holds the rows' values.
+ROWS = "token_adapter.trainable_tokens_delta"
+# The config has one `fan_in_fan_out` for all layers. Our metadata lists those for which it holds.
+INPUTS_FIRST = "treefreeze.fan_in_fan_out"
+
+# What the transformers library calls these modules.
+_TOKEN_TABLES = ("embed_tokens", "embed_in", "tok_embeddings", "word_embeddings", "wte")
+_OTHER_TABLES = ("embed_positions", "position_embeddings", "token_type_embeddings", "wpe")
+_HEADS = ("lm_head", "embed_out")
+_CONV1D = ("c_attn", "c_fc", "c_proj", "q_attn")
+
+TIED_ADVICE = (
+    "To change a tied embedding on both sides, train rows of it. To untie it, give the model an "
+    '"lm_head.weight" of its own.'
+)
+
+
+def dotted(name: str) -> str:
+    """A name as PyTorch spells it."""
+    return ".".join(segments(name))
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def answers_to(module: str, name: str) -> bool:
+    """Whether PEFT takes a `name` in a list of modules to mean this one."""
+    return f".{module}".endswith(f".{name}")
+
+
+def is_inside(name: str, module: str) -> bool:
+    """Whether `name` is in, or is, a module that answers to `module`."""
+    return f".{module}." in f".{name}."
+
+
+def is_token_table(name: str) -> bool:
+    return _is_weight_of(name, _TOKEN_TABLES)
+
+
+def is_table(name: str) -> bool:
+    return _is_weight_of(name, _TOKEN_TABLES + _OTHER_TABLES)
+
+
+def is_head(name: str) -> bool:
+    return _is_weight_of(name, _HEADS)
+
+
+def may_be_conv1d(name: str) -> bool:
+    """Whether GPT-2 has a layer of this name. Its weights are `(inputs, outputs)`."""
+    return _is_weight_of(name, _CONV1D)
+
+
+def _is_weight_of(name: str, modules: tuple[str, ...]) -> bool:
+    return name.rpartition(".")[0].rpartition(".")[2] in modules and name.endswith(".weight")
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The name of the leaf that a stored tensor is for, and its role: "" for the leaf itself."""
+    # PEFT wraps the layers that it adapts, and its wrappers show in the names.
+    name = re.sub(r"\.(token_adapter\.)?base_layer(?=\.)", "", key.removeprefix(ROOT))
+    for role in (*LINEAR_FACTORS, *EMBEDDING_FACTORS, ROWS):
+        if name.endswith(f".{role}"):
+            return f"{name.removesuffix(role)}weight", role
+    return name, ""
+
+
+def head_that_copies(table: str, leaves: Mapping[str, Any]) -> str | None:
+    """The output layer that has a token table's values, and so is tied to it in PyTorch."""
+    if not is_token_table(table):
+        return None
+    heads = (name for name in leaves if is_head(name))
+    return next((name for name in heads if same_values(leaves[name], leaves[table])), None)
+
+
+def same_values(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    if not all(is_array(x) and hasattr(x, "astype") and not is_traced(x) for x in (left, right)):
+        return False
+    return shape_of(left) == shape_of(right) and np.array_equal(on_host(left), on_host(right))
+
+
+def one_sided(table: str) -> str:
+    """A sentence on an embedding that PEFT changes for the input alone."""
+    return (
+        f"PEFT changes {quoted(table)} only where it embeds the input. This model has no output "
+        "layer of its own, so if it also scores tokens with that table, the two will disagree."
+    )

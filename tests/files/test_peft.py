@@ -1,0 +1,509 @@
+"""PEFT adapters, held to the format by files that are written and read here by hand."""
+
+import json
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from exact import assert_close, assert_same_bits
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import treefreeze as tfz
+
+KEY, ROOT = jax.random.key(0), "base_model.model."
+ROWS = "token_adapter.trainable_tokens_delta"
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def llama(layers=2, width=4, head=True):
+    shapes = {"model.embed_tokens.weight": (10, width), "model.norm.weight": (width,)}
+    shapes |= {"model.norm.bias": (width,), **({"lm_head.weight": (10, width)} if head else {})}
+    for i in range(layers):
+        own = {"q.weight": (width, width), "q.bias": (width,), "up.weight": (6, width)}
+        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items()}
+    return {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+
+
+def gpt2():
+    shapes = {"c_attn.weight": (4, 12), "c_attn.bias": (12,), "c_proj.weight": (4, 4)}
+    layer = {f"h.0.attn.{name}": normal(*shape) for name, shape in shapes.items()}
+    return {**layer, "lm_head.weight": normal(10, 4)}
+
+
+def lora(spec, rank=2, in_axis=-1, **options):
+    return tfz.low_rank(spec, rank, in_axis=in_axis, key=KEY, **options)
+
+
+def moved(model, trainable, via=()):
+    """A split as training leaves it."""
+    params, rest = tfz.split(model, trainable=trainable, via=via)
+    return jax.tree.map(lambda x: jnp.asarray(normal(*x.shape, seed=9) + np.array(x)), params), rest
+
+
+def read(folder):
+    tensors = safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+    assert all(key.startswith(ROOT) for key in tensors)
+    config = json.loads((folder / "adapter_config.json").read_text("utf-8"))
+    return config, {key.removeprefix(ROOT): value for key, value in tensors.items()}
+
+
+def write(folder, tensors, **config):
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, **config}
+    (folder / "adapter_config.json").write_text(json.dumps(config), "utf-8")
+    tensors = {ROOT + key: np.ascontiguousarray(value) for key, value in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    return folder
+
+
+def factors(module, outputs=4, inputs=4, rank=2, embedding=False):
+    a, b = ("embedding_A", "embedding_B") if embedding else ("A.weight", "B.weight")
+    return {
+        f"{module}.lora_{a}": normal(rank, inputs, seed=1),
+        f"{module}.lora_{b}": normal(outputs, rank, seed=2),
+    }
+
+
+def product(tensors, module):
+    a, b = (tensors[key] for key in sorted(tensors) if key.startswith(f"{module}.lora_"))
+    return b @ a
+
+
+def merged(folder, model):
+    return tfz.combine(*tfz.load_peft(folder, model))
+
+
+Q0, Q1 = "model.layers.0.q", "model.layers.1.q"
+TABLE = "model.embed_tokens"
+BOTH_Q = {**factors(Q0), **factors(Q1)}
+
+
+# Saving
+
+
+@pytest.mark.parametrize("in_axis", [-1, -2])
+def test_saved_factors_multiply_to_the_change_of_each_weight(tmp_path, in_axis):
+    model = llama()
+    params, rest = moved(model, "**.{q,up}.weight", lora("**.{q,up}", 3, in_axis, alpha=6))
+    tfz.save_peft(tmp_path, params, rest)
+    config, tensors = read(tmp_path)
+    targets = [f"model.layers.{i}.{name}" for i in "01" for name in ("q", "up")]
+    assert (config["peft_type"], config["r"], config["lora_alpha"]) == ("LORA", 3, 6)
+    assert (config["target_modules"], config["fan_in_fan_out"]) == (targets, in_axis == -2)
+    assert tensors.keys() == {f"{name}.lora_{x}.weight" for name in targets for x in "AB"}
+    tuned = tfz.combine(params, rest)
+    for name in targets:
+        change = 2 * product(tensors, name)
+        change = change.T if in_axis == -2 else change
+        assert_close(tuned[f"{name}.weight"], model[f"{name}.weight"] + change)
+
+
+def test_unusual_ranks_and_alphas_are_saved_as_patterns(tmp_path):
+    via = [lora("**.up", 2, alpha=4), lora(Q1, 3, alpha=0.5)]
+    tfz.save_peft(tmp_path, *moved(llama(), ["**.up", f"{Q1}.weight"], via))
+    config, _ = read(tmp_path)
+    assert (config["r"], config["rank_pattern"]) == (2, {r"^model\.layers\.1\.q": 3})
+    assert (config["lora_alpha"], config["alpha_pattern"]) == (4, {r"^model\.layers\.1\.q": 0.5})
+
+
+def test_a_module_goes_whole_and_rows_go_as_tokens(tmp_path):
+    model, rows = llama(), tfz.path(TABLE) & tfz.index[[7, 2]]
+    params, rest = moved(model, rows | "model.norm.weight" | Q0, lora(Q0))
+    tfz.save_peft(tmp_path, params, rest)
+    config, tensors = read(tmp_path)
+    assert (config["modules_to_save"], config["bias"]) == (["model.norm"], "lora_only")
+    assert config["trainable_token_indices"] == {TABLE: [2, 7]}
+    assert_same_bits(
+        {key: value for key, value in tensors.items() if "lora" not in key},
+        {
+            f"{TABLE}.{ROWS}": params[f"{TABLE}.weight"].values,
+            f"{Q0}.base_layer.bias": params[f"{Q0}.bias"],
+            "model.norm.weight": params["model.norm.weight"],
+            "model.norm.bias": model["model.norm.bias"],
+        },
+    )
+
+
+def test_all_the_biases_go_without_their_weights(tmp_path):
+    tfz.save_peft(tmp_path, *moved(llama(), "**.bias"))
+    config, tensors = read(tmp_path)
+    assert (config["bias"], config["modules_to_save"]) == ("all", None)
+    assert tensors.keys() == {f"{Q0}.bias", f"{Q1}.bias", "model.norm.bias"}
+
+
+def test_a_whole_embedding_that_may_be_tied_goes_as_all_of_its_rows(tmp_path):
+    tfz.save_peft(tmp_path, *moved(llama(head=False), TABLE))
+    assert read(tmp_path)[0]["trainable_token_indices"] == {TABLE: list(range(10))}
+    tfz.save_peft(tmp_path, *moved(llama(), TABLE))
+    assert read(tmp_path)[0]["modules_to_save"] == [TABLE]
+
+
+@pytest.mark.parametrize("in_axis", [0, 1])
+@pytest.mark.parametrize(("name", "spec"), [("codes", "codes"), ("wte", False)])
+def test_an_embedding_is_saved_as_one_whichever_axis_is_its_input(tmp_path, name, spec, in_axis):
+    model = {f"{name}.weight": normal(10, 4), "lm_head.weight": normal(10, 4, seed=1)}
+    params, rest = moved(model, name, lora(name, in_axis=in_axis))
+    tfz.save_peft(tmp_path, params, rest, prefix="body", embeddings=spec)
+    _, tensors = read(tmp_path)
+    assert tensors.keys() == {f"body.{name}.lora_embedding_{x}" for x in "AB"}
+    expected = model[f"{name}.weight"] + product(tensors, f"body.{name}").T
+    assert_close(tfz.combine(params, rest)[f"{name}.weight"], expected)
+
+
+def test_saving_warns_where_peft_may_treat_a_tie_differently(tmp_path):
+    with pytest.warns(UserWarning, match=r'embed_tokens.weight" only where it embeds.*train rows'):
+        tfz.save_peft(tmp_path, *moved(llama(head=False), TABLE, lora(TABLE, in_axis=0)))
+    model = llama()
+    model["lm_head.weight"] = model[f"{TABLE}.weight"].copy()
+    with pytest.warns(UserWarning, match=r'"lm_head.weight" is frozen.*`tied`'):
+        tfz.save_peft(tmp_path, *moved(model, tfz.path(TABLE) & tfz.index[0]))
+
+
+def test_a_target_whose_name_ends_another_does_not_take_that_too(tmp_path):
+    model = {"q.weight": normal(4, 4), "block.q.weight": normal(4, 4)}
+    tfz.save_peft(tmp_path, *moved(model, "q", lora("q")))
+    assert read(tmp_path)[0]["target_modules"] == "q"  # a string must match in full
+
+
+SMALL = {"a": {"weight": normal(4, 6), "gate": normal(4)}, "b": {"a": {"weight": normal(4)}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "trainable", "via", "message"),
+    [
+        (
+            SMALL,
+            tfz.path("a.weight") & tfz.mask(np.eye(4, 6) > 0),
+            (),
+            r'"a.weight".*only 4.*`save`',
+        ),
+        (SMALL, tfz.path("a.weight") & tfz.index[:, 0], (), r'"a.weight".*whole rows'),
+        (SMALL, tfz.path("a.gate") & tfz.index[0], (), r'"a.gate".*no masks'),
+        (SMALL, "a", lora("a"), r'"a.gate".*go whole.*not adapt "a"'),
+        (SMALL, "a.gate", (), r'"a".*"b.a" too'),
+        ({"w": normal(4)}, "w", (), r'"w".*in no module'),
+        ({"a.kernel": normal(4, 4)}, "a", lora("a"), r'"a.kernel".*only a module\'s "weight"'),
+        ({"a.weight": normal(3, 4, 4)}, "a", lora("a", stacked=1), r'"a.weight".*leaf for each'),
+        ({"a.weight": normal(4, 2, 2)}, "a", lora("a"), r'"a.weight".*in_axis=\(1, 2\)'),
+        ({"wte.weight": normal(4)}, "wte", (), r'"wte.weight".*`embeddings`'),
+        ({"a.b": normal(4), "a": {"b": normal(4)}}, True, (), r'"a.b".*several leaves'),
+    ],
+)
+def test_what_peft_cannot_express_is_refused_by_name(tmp_path, model, trainable, via, message):
+    params, rest = tfz.split(model, trainable=trainable, via=via)
+    with pytest.raises(ValueError, match=f"(?s)Cannot save {message}"):
+        tfz.save_peft(tmp_path / "adapter", params, rest)
+    assert not list(tmp_path.iterdir())
+
+
+def test_wrong_arguments_leave_an_older_adapter_as_it_was(tmp_path):
+    params, rest = moved(llama(), Q0, lora(Q0))
+    tfz.save_peft(tmp_path, params, rest)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="does not belong to this `rest`"):
+        tfz.save_peft(tmp_path, llama(), rest)
+    with pytest.raises(TypeError, match="Expected the `rest`"):
+        tfz.save_peft(tmp_path, params, llama())
+    with pytest.raises(TypeError, match="prefix"):
+        tfz.save_peft(tmp_path, params, rest, prefix=None)
+    with pytest.raises(tfz.SelectionError, match="wte"):
+        tfz.save_peft(tmp_path, params, rest, embeddings="wte")
+    with pytest.raises(TypeError, match="it is traced"):
+        jax.eval_shape(lambda p: tfz.save_peft(tmp_path, p, rest), params)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+# Loading
+
+
+@pytest.mark.parametrize(
+    ("config", "scales"),
+    [
+        ({}, (3, 3)),
+        ({"use_rslora": True}, (6 / 2**0.5, 6 / 2**0.5)),
+        ({"alpha_pattern": {"1.q": 1, "q": 4}}, (2, 0.5)),  # the first that matches
+        ({"alpha_pattern": {"ayers.1.q": 1, "^layers.0.q": 1}}, (3, 3)),  # neither does
+        ({"r": 5, "rank_pattern": {r"\d\.q": 2}}, (3, 3)),
+        ({"lora_dropout": 0.1, "use_dora": False, "new": None, "loftq_config": {}}, (3, 3)),
+    ],
+)
+def test_loaded_factors_have_the_scale_of_the_config(tmp_path, config, scales):
+    model = llama()
+    write(tmp_path, BOTH_Q, target_modules=["q"], **config)
+    expected = {
+        f"{name}.weight": model[f"{name}.weight"] + scale * product(BOTH_Q, name)
+        for name, scale in zip((Q0, Q1), scales, strict=True)
+    }
+    assert_close(merged(tmp_path, model), model | expected)
+
+
+@pytest.mark.parametrize(("flag", "head"), [(True, False), (False, True), (True, True)])
+def test_a_square_conv1d_is_transposed_whatever_a_head_left_in_the_flag(tmp_path, flag, head):
+    tensors = factors("h.0.attn.c_proj") | (factors("lm_head", 10) if head else {})
+    model, name = gpt2(), "h.0.attn.c_proj.weight"
+    tuned = merged(write(tmp_path, tensors, fan_in_fan_out=flag), model)
+    assert_close(tuned[name], model[name] + 3 * product(tensors, "h.0.attn.c_proj").T)
+
+
+def test_a_square_weight_is_refused_if_the_others_contradict_the_flag(tmp_path):
+    write(tmp_path, factors("h.0.attn.c_proj") | factors("h.0.attn.c_attn", 12))
+    with pytest.raises(ValueError, match=r'c_proj.weight" is square.*"fan_in_fan_out"'):
+        tfz.load_peft(tmp_path, gpt2())
+
+
+def test_modules_rows_and_biases_train_and_other_tensors_only_replace(tmp_path):
+    model, rows, table = llama(), normal(2, 4, seed=5), normal(10, 4, seed=6)
+    whole = {"model.norm.weight": normal(4), "model.norm.bias": normal(4), "lm_head.weight": table}
+    tensors = {**factors(Q0), f"{Q0}.base_layer.bias": normal(4), f"{TABLE}.{ROWS}": rows, **whole}
+    options = {"modules_to_save": ["norm"], "trainable_token_indices": [7, 2], "bias": "lora_only"}
+    params, rest = tfz.load_peft(write(tmp_path, tensors, **options), model)
+    trainable = (tfz.path(TABLE) & tfz.index[[2, 7]]) | "model.norm" | Q0
+    assert rest.trainable == tfz.select(model, trainable)
+    expected = llama() | whole | {f"{Q0}.bias": normal(4)}
+    expected[f"{TABLE}.weight"][[7, 2]] = rows
+    expected[f"{Q0}.weight"] += 3 * product(tensors, Q0)
+    assert_close(tfz.combine(params, rest), expected)
+    assert_same_bits(model, llama())
+
+
+def test_a_bfloat16_model_keeps_its_dtype_and_params_keep_all_the_stored_bits(tmp_path):
+    model = {name: jnp.asarray(x, jnp.bfloat16) for name, x in llama().items()}
+    tensors = {**factors(Q0), "lm_head.weight": normal(10, 4)}
+    params, rest = tfz.load_peft(write(tmp_path, tensors, modules_to_save=["lm_head"]), model)
+    assert_same_bits(params[f"{Q0}.weight"].down, tensors[f"{Q0}.lora_A.weight"].T)
+    assert_same_bits(params["lm_head.weight"], tensors["lm_head.weight"])
+    assert {x.dtype.name for x in tfz.combine(params, rest).values()} == {"bfloat16"}
+
+
+def test_loaded_values_keep_the_models_sharding(tmp_path):
+    sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("x",)), PartitionSpec("x"))
+    tensors = {**factors(Q0), "lm_head.weight": normal(10, 4)}
+    write(tmp_path, tensors, modules_to_save=["lm_head"])
+    params, rest = tfz.load_peft(tmp_path, jax.device_put(llama(), sharding))
+    assert params["lm_head.weight"].sharding == sharding
+    assert_close(jax.jit(tfz.combine)(params, rest), merged(tmp_path, llama()))
+
+
+@pytest.mark.parametrize(
+    "rename", [lambda name: name.removeprefix("model."), lambda name: f"params/{name}"]
+)
+def test_names_may_differ_by_one_prefix(tmp_path, rename):
+    write(tmp_path, BOTH_Q | factors("lm_head", 10), target_modules=["q", "lm_head"])
+    expected = {rename(name): x for name, x in merged(tmp_path, llama()).items()}
+    assert_same_bits(merged(tmp_path, {rename(n): x for n, x in llama().items()}), expected)
+
+
+def test_a_tied_head_that_mirrors_the_embedding_needs_no_leaf(tmp_path):
+    model, tensors = llama(head=False), factors(TABLE, 4, 10, embedding=True)
+    a, b = tensors.values()
+    mirror = {"lm_head.lora_A.weight": b.T, "lm_head.lora_B.weight": a.T}
+    tuned = merged(write(tmp_path, tensors | mirror), model)
+    assert_close(tuned[f"{TABLE}.weight"], model[f"{TABLE}.weight"] + 3 * (b @ a).T)
+    with pytest.warns(UserWarning, match="only where it embeds the input"):
+        tfz.load_peft(write(tmp_path, tensors), model)
+    tensors = dict.fromkeys([f"{TABLE}.weight", "lm_head.weight"], normal(10, 4, seed=7))
+    params, _ = tfz.load_peft(write(tmp_path, tensors, modules_to_save=[TABLE]), model)
+    assert_same_bits(jax.tree.leaves(params), [normal(10, 4, seed=7)])
+
+
+STACKED = {"model.layers.q.weight": normal(2, 4, 4)}
+TWO_TOWERS = {f"{tower}.{name}": x for tower in "ab" for name, x in llama().items()}
+TOKEN_ROWS = {f"{TABLE}.{ROWS}": normal(1, 4)}
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors", "config", "message"),
+    [
+        (llama(width=5), BOTH_Q, {}, r'0.q.weight": .*\(4, 4\).*float32\[5, 5\].*Pass the model'),
+        (llama(layers=1), BOTH_Q, {}, r'not in the model: "model.layers.1.q.weight".*Pass the'),
+        (llama(3), BOTH_Q, {"target_modules": ["q"]}, r'"model.layers.2.q.weight".*Pass the'),
+        (llama(), BOTH_Q, {"modules_to_save": ["norm"]}, r'"model.norm.weight".*no tensors'),
+        (gpt2(), BOTH_Q, {}, r'"model.layers.0.q.weight".*other leaves: "h.0.attn.c_attn.weight"'),
+        (STACKED, BOTH_Q, {}, "a leaf for each layer"),
+        (TWO_TOWERS, BOTH_Q, {}, "not in the model"),
+        ({"q.weight": normal(4, 4)}, factors(Q0), {}, "not in the model"),
+        (llama(), {"lm_head.weight": normal(12, 4)}, {}, r'"lm_head.weight".*\[12, 4\].*\[10, 4\]'),
+        (llama(), TOKEN_ROWS, {"trainable_token_indices": [10]}, r'tokens.weight".*row 10'),
+        (llama(), TOKEN_ROWS, {"trainable_token_indices": [1, 2]}, r'tokens.weight".*lists 2'),
+        (llama(), BOTH_Q, {"trainable_token_indices": [1]}, "has no rows"),
+        (llama(), BOTH_Q, {"r": 4}, r'0.q.weight".*rank 2.*says 4'),
+        (llama(), {f"{Q0}.lora_A.weight": normal(2, 4)}, {}, r'0.q.weight".*not two factors'),
+        (llama(), BOTH_Q | {f"{Q0}.lora_B.weight": normal(4)}, {}, "not two factors"),
+        (llama(), BOTH_Q | {f"{Q0}.lora_magnitude_vector": normal(4)}, {}, "lora_magnitude"),
+        (llama() | {f"{Q0}.weight": np.ones((4, 4), np.int8)}, BOTH_Q, {}, "floating point"),
+        (llama(head=False), factors("lm_head", 10), {}, r'"lm_head.weight".*a leaf for each'),
+        (
+            llama(head=False),
+            {f"lm_head.{ROWS}": normal(1, 4)},
+            {"trainable_token_indices": {"lm_head": [1]}},
+            "in different ways",
+        ),
+        (
+            llama(head=False),
+            factors(TABLE, 4, 10, embedding=True),
+            {"task_type": "CAUSAL_LM"},
+            r'only where it embeds.*"lm_head.weight" of its own',
+        ),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused_by_name(tmp_path, model, tensors, config, message):
+    with pytest.raises(ValueError, match=f"(?s)does not fit this dict.*{message}"):
+        tfz.load_peft(write(tmp_path, tensors, **config), model)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ["q"], "layers_to_transform": 0},
+        {"target_modules": ["q"], "exclude_modules": ["1.q"]},
+        {"target_modules": r".*0\.q"},
+    ],
+)
+def test_layers_that_the_config_leaves_out_need_no_factors(tmp_path, config):
+    _, rest = tfz.load_peft(write(tmp_path, factors(Q0), **config), llama())
+    assert rest.trainable.paths == (f"{Q0}.weight",)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("peft_type", "IA3"),
+        ("use_dora", True),
+        ("layer_replication", [[0, 2]]),
+        ("an_option_of_next_year", {"on": True}),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("r", "2"),
+        ("r", None),
+        ("lora_alpha", float("nan")),
+        ("use_rslora", "false"),
+        ("bias", ["all"]),
+        ("rank_pattern", {"(": 2}),
+        ("target_modules", "*.q"),
+        ("trainable_token_indices", [1, 1]),
+    ],
+)
+def test_an_option_that_cannot_be_followed_is_refused_by_name(tmp_path, option, value):
+    with pytest.raises(ValueError, match=f'adapter_config.json".*"{option}"'):
+        tfz.load_peft(write(tmp_path, BOTH_Q, **{option: value}), llama())
+
+
+def test_a_config_from_a_windows_editor_loads_and_a_damaged_one_does_not(tmp_path):
+    expected, file = merged(write(tmp_path, BOTH_Q), llama()), tmp_path / "adapter_config.json"
+    text = file.read_text("utf-8")
+    for encoding in ("utf-8-sig", "utf-16"):
+        file.write_text(text.replace(", ", ",\r\n"), encoding)
+        assert_same_bits(merged(tmp_path, llama()), expected)
+    for damaged in (text[:-1], "[]", "", text.replace("{", '{"lora_alpha": 1, ')):
+        file.write_text(damaged, "utf-8")
+        with pytest.raises(ValueError, match=r'adapter_config.json" is not'):
+            tfz.load_peft(tmp_path, llama())
+
+
+def test_a_folder_that_is_no_adapter_says_what_it_lacks(tmp_path):
+    with pytest.raises(FileNotFoundError, match="snapshot_download"):
+        tfz.load_peft(tmp_path / "someone" / "adapter", llama())
+    with pytest.raises(FileNotFoundError, match=r"missing.*adapter_config.json"):
+        tfz.load_peft(tmp_path, llama())
+    with pytest.raises(ValueError, match="holds no tensors"):
+        tfz.load_peft(write(tmp_path, {}), llama())
+    with pytest.raises(NotADirectoryError, match="folder, not a file"):
+        tfz.load_peft(tmp_path / "adapter_config.json", llama())
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match="safe_serialization=True"):
+        tfz.load_peft(tmp_path, llama())
+
+
+# Both ways
+
+
+@settings(max_examples=15)
+@given(
+    layers=st.dictionaries(
+        st.sampled_from([f"model.layers.{i}.{name}.weight" for i in "01" for name in ("q", "up")]),
+        st.tuples(st.integers(1, 2), st.sampled_from([0, 1]), st.sampled_from([None, 0.3, 16])),
+        min_size=1,
+    ),
+    others=st.sets(st.sampled_from(["**.bias", f"{Q0}.bias", "model.norm.weight", "lm_head"])),
+    rows=st.sampled_from([[], [9, 0], list(range(10))]),
+    prefix=st.sampled_from(["", "language_model."]),
+)
+def test_a_saved_adapter_loads_as_the_same_model(tmp_path_factory, layers, others, rows, prefix):
+    via = [lora(name, rank, axis, alpha=alpha) for name, (rank, axis, alpha) in layers.items()]
+    model, folder = llama(), tmp_path_factory.mktemp("adapter")
+    params, rest = moved(
+        model, tfz.path(*layers, *others) | (tfz.path(TABLE) & tfz.index[rows]), via
+    )
+    tfz.save_peft(folder, params, rest, prefix=prefix)
+    assert_same_bits(merged(folder, model), tfz.combine(params, rest))
+
+
+def test_other_rules_are_saved_as_the_models_values(tmp_path):
+    model = llama() | {"model.norm.weight": np.ones(4, np.float32)}
+    params, rest = moved(model, "model.norm", tfz.mapped("model.norm.weight", jnp.exp, jnp.log))
+    tfz.save_peft(tmp_path, params, rest)
+    assert_close(read(tmp_path)[1]["model.norm.weight"], np.exp(params["model.norm.weight"]))
+
+
+def test_an_equinox_model_with_a_convolution_comes_back(tmp_path):
+    model = {"conv": eqx.nn.Conv2d(3, 5, (2, 3), key=KEY), "mlp": eqx.nn.MLP(4, 3, 4, 1, key=KEY)}
+    via = [lora("conv.weight", in_axis=(1, 2, 3)), lora("mlp.**.weight")]
+    params, rest = moved(model, "**.weight", via)
+    tfz.save_peft(tmp_path, params, rest)
+    shapes = [read(tmp_path)[1][f"conv.lora_{x}.weight"].shape for x in "AB"]
+    assert shapes == [(2, 3, 2, 3), (5, 2, 1, 1)]
+    assert_same_bits(merged(tmp_path, model), tfz.combine(params, rest))
+
+
+class Table(nnx.Module):
+    def __init__(self, weight):
+        self.weight = weight
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        shared = nnx.Param(jnp.asarray(normal(10, 4)))
+        self.lm_head, self.wte = Table(shared), Table(shared)
+
+
+@pytest.mark.parametrize(
+    ("trainable", "via", "keys"),
+    [
+        (tfz.index[3], (), {f"wte.{ROWS}"}),
+        (True, (), {"lm_head.weight", "wte.weight"}),
+        (True, lora(True, in_axis=0), {*factors("lm_head"), *factors("wte", embedding=True)}),
+    ],
+)
+def test_a_shared_variable_changes_at_both_places_and_stays_shared(tmp_path, trainable, via, keys):
+    params, rest = moved(Tied(), trainable, via)
+    tfz.save_peft(tmp_path, params, rest)
+    assert read(tmp_path)[1].keys() == keys
+    tuned = merged(tmp_path, Tied())
+    assert tuned.lm_head.weight is tuned.wte.weight
+    assert_close(tuned.wte.weight[...], tfz.combine(params, rest).wte.weight[...])
+
+
+def test_a_shared_variable_refuses_an_adapter_for_one_of_its_places(tmp_path):
+    with pytest.raises(ValueError, match=r'"lm_head.weight" and "wte.weight" in different ways'):
+        tfz.load_peft(write(tmp_path, factors("lm_head", 10)), Tied())
+
+
+def test_neither_imports_pytorch(tmp_path):
+    for name in ("torch", "peft", "transformers"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')", "utf-8")
+    write(tmp_path, factors("q"))
+    program = (
+        "import numpy, treefreeze as tfz\n"
+        "tfz.save_peft('again', *tfz.load_peft('.', {'q.weight': numpy.ones((4, 4), 'f')}))"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=600)
+    assert_same_bits(read(tmp_path / "again")[1], factors("q"))
