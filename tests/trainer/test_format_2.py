@@ -51,7 +51,7 @@ def test_a_checkpoint_of_format_2_still_goes_on(name, halfway):
     restored.restore(Path(__file__).with_name(f"{name}.safetensors"))
     assert (restored.selection, restored.steps, restored.state) == (halfway.selection, 4, 4)
     assert_close(contents(restored)[1:], contents(halfway)[1:], 1e-2)
-    assert restored.step() == pytest.approx(halfway.evaluate(adapted.loss, 0)[0], rel=1e-2)
+    assert restored.step() == pytest.approx(float(halfway.evaluate(adapted.loss, 0)[0]), rel=1e-2)
 
 
 def test_the_narrow_moments_of_format_1_are_widened():

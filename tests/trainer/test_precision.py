@@ -41,12 +41,17 @@ def test_masters_survive_reselect_and_a_checkpoint(tmp_path):
     np.testing.assert_allclose(1 - twin.params.values, [2e-4, 1e-4], rtol=1e-2)
 
 
-def test_a_trainer_made_under_x64_steps_outside_it():
+def test_a_trainer_made_under_x64_steps_outside_it(tmp_path):
     with jax.enable_x64():
         trainer = tfz.Trainer(jnp.sum, jnp.ones(4), optax.sgd(0.25), trainable=tfz.index[0])
         trainer.step()
     trainer.step()
-    assert np.asarray(trainer.model).tolist() == [0.5, 1, 1, 1]
+    trainer.save(tmp_path / "run")
+    trainer.reselect()
+    trainer.step()
+    assert_same_bits(trainer.model, np.array([0.25, 0.75, 0.75, 0.75]))
+    trainer.restore(tmp_path / "run")
+    assert_same_bits(trainer.model, np.array([0.5, 1, 1, 1]))
 
 
 @pytest.mark.parametrize("wrapper", [nnx.WeightNorm, nnx.SpectralNorm])

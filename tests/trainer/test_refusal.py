@@ -1,5 +1,6 @@
 """A step that would make a finite value non-finite changes nothing."""
 
+import functools
 import itertools
 
 import jax
@@ -134,7 +135,9 @@ def test_a_step_is_refused_on_every_device_of_a_mesh(axis_type):
 
 def test_the_check_needs_no_memory_for_a_second_model():
     model = [jnp.ones((512, 512)) for _ in range(4)]
-    trainer = tfz.Trainer(lambda m, x: sum((w * x).sum() for w in m), model, optax.adam(0.1))
-    memory = trainer.lower(jnp.ones(())).compile().memory_analysis()
+    trainer = tfz.Trainer(
+        lambda m, x: functools.reduce(jnp.dot, m, x).sum(), model, optax.adam(0.1)
+    )
+    memory = trainer.lower(jnp.ones((8, 512))).compile().memory_analysis()
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
     assert memory.temp_size_in_bytes < 1.5 * sum(w.nbytes for w in model)  # the gradient is one

@@ -199,7 +199,7 @@ def test_a_model_put_in_inference_mode_is_used_by_the_next_step():
     trainer = tfz.Trainer(lambda m: m(x, key=KEY).sum(), model, optax.adam(0.1))
     assert trainer.step() == 0
     trainer.replace(model=eqx.nn.inference_mode(trainer.model))
-    assert trainer.step() == pytest.approx(model.layers[0](x).sum(), rel=1e-5)
+    assert trainer.step() == pytest.approx(float(model.layers[0](x).sum()), rel=1e-5)
 
 
 def test_an_nnx_model_is_replaced_with_its_statistics_and_its_mode():
@@ -220,7 +220,7 @@ def test_steering_keeps_shardings_on_a_mesh(axis_type):
     trainer, tokens = sharded.make_trainer(mesh, loss), sharded.put(sharded.TOKENS, mesh, "data")
     first, start = trainer.step(tokens), sharded.make_model(mesh)
     trainer.replace(model=jax.device_get(start))
-    assert trainer.evaluate(sharded.loss, tokens) == pytest.approx(first, rel=1e-5)
+    assert trainer.evaluate(sharded.loss, tokens) == pytest.approx(float(first), rel=1e-5)
     trainer.replace(params=jax.device_get(trainer.params))
     assert (trainer.step(tokens), loss.traces) == (first, 1)
     for name, leaf in trainer.model.items():

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ from treefreeze._trees.outline import Outline
 _RECORD = "treefreeze.trainer"
 
 
-def save(file: archive.File, contents: Contents, whole: bool) -> None:
+def writer(contents: Contents, whole: bool) -> Callable[[archive.File], None]:
+    """A function that writes this run to a file."""
     layout = contents.layout
     outline = Outline(_blank_model(layout))
     names = file_names(outline)
@@ -66,7 +67,8 @@ def save(file: archive.File, contents: Contents, whole: bool) -> None:
     }
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
     metadata = {_RECORD: json.dumps(record), PARTS: json.dumps(parts)}
-    archive.write(file, entries, metadata, version=2 if held or layout.rules or not whole else 1)
+    version = 2 if held or layout.rules or not whole else 1
+    return lambda file: archive.write(file, entries, metadata, version=version)
 
 
 def _blank_model(layout: Layout) -> Any:

@@ -109,15 +109,18 @@ def _check(
             key, mask = (watch.name, after.shape), _spoilt(before, after, watch.dtype)
             spoilt[key] = spoilt[key] | sharded_like(spoilt[key], mask) if key in spoilt else mask
     names, sizes = [name for name, _ in spoilt], [1] * len(spoilt)
-    # A CPU adds up floats several times as fast as it reduces booleans.
-    flags = [(jnp.sum(mask, dtype=jnp.float32) > 0)[None] for mask in spoilt.values()]
+    flags = list(map(_any, spoilt.values()))
     for i, bundle in enumerate(bundling.bundles, len(bundling.loose)):
         flags.append(_spoilt(old[i], new[i]))
         names += [watches[position].name for position in bundle]
         sizes += [math.prod(bundling.shapes[position]) for position in bundle]
     flags = jnp.concatenate(flags)
-    any_set = jnp.sum(flags, dtype=jnp.float32, keepdims=True) > 0
-    return jnp.concatenate([any_set, flags]), Legend(names, sizes)
+    return jnp.concatenate([_any(flags), flags]), Legend(names, sizes)
+
+
+def _any(mask: Bool[Array, "..."]) -> Bool[Array, " 1"]:
+    # A CPU reduces bytes faster than booleans.
+    return (jnp.max(mask.astype(jnp.uint8), initial=0) > 0)[None]
 
 
 def _spoilt(old: Any, new: Any, dtype: Any = None) -> Bool[Array, "..."]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from treefreeze._trees.leaves import as_strong_array, committed_sharding, is_too_wide
 
@@ -24,6 +24,12 @@ def home_of(arrays: Iterable[Any]) -> Sharding | None:
             return NamedSharding(mesh, PartitionSpec())
     # The device's own memory, even if that array is offloaded to the host's.
     return SingleDeviceSharding(min(shardings[0].device_set, key=str)) if shardings else None
+
+
+def mesh_of_traced(tree: Any) -> AbstractMesh:
+    """The mesh that any of these tracers is on; or else the current one."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def placed(array: Any, home: Sharding | None) -> Any:

@@ -53,7 +53,8 @@ class Run:
         self, objective: Objective, contents: Contents, donate: bool, trace: Spec | None
     ) -> None:
         self.objective, self._donate, self._trace = objective, donate, trace
-        self.lock, self.monitor = threading.RLock(), Monitor()
+        self.lock: Any = _LockIn64Bits() if _needs_64_bits(contents) else threading.RLock()
+        self.monitor = Monitor()
         self.definition: Any = None
         self._home: Any = None
         self._warned: set[str] = set()
@@ -270,6 +271,26 @@ class Run:
     def _frozen_statistics(self) -> statistics.Statistics:
         _, state, _ = self.peek()
         return statistics.of_frozen_layers(self.layout, self.definition.state(state))
+
+
+class _LockIn64Bits:
+    """A lock whose holder is under `jax.enable_x64`, outside which float64 arrays are garbled."""
+
+    def __init__(self) -> None:
+        self._lock, self._contexts = threading.RLock(), []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._contexts.append(jax.enable_x64(True))
+        self._contexts[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._contexts.pop().__exit__(*error)
+        self._lock.release()
+
+
+def _needs_64_bits(contents: Contents) -> bool:
+    return any(array.dtype in (np.float64, np.complex128) for array in contents.arrays)
 
 
 @functools.lru_cache(64)

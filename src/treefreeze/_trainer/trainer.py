@@ -23,6 +23,7 @@ from treefreeze._trainer.contents import Contents
 from treefreeze._trainer.guard import report
 from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
+from treefreeze._trainer.placement import mesh_of_traced
 from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
 from treefreeze._transforms.combined import call_combined
 from treefreeze._transforms.tracing import ShortTraceback
@@ -105,7 +106,9 @@ class Trainer(Generic[_Model]):
         self._originals = _numpy_originals(layout.kept, first.layout.kept)
 
         def evaluate(fun: Any, arrays: list[Any], rest: Rest, args: Any, kwargs: Any) -> Any:
-            return call_combined(fun, layout_of(rest).as_params(arrays), rest, args, kwargs)[0]
+            params = layout_of(rest).as_params(arrays)
+            with jax.sharding.use_abstract_mesh(mesh_of_traced((arrays, rest))):
+                return call_combined(fun, params, rest, args, kwargs)[0]
 
         self._evaluate = filter_jit(evaluate)  # a function of its own, to be freed with the trainer
 
@@ -323,7 +326,9 @@ class Trainer(Generic[_Model]):
             whole: With `False`, leave out the frozen values that are still those of the model
                 that the trainer was made with. `restore` then takes them from its own trainer.
         """
-        checkpoint.save(file, self._run.contents(), whole)
+        with self._run.lock:
+            write = checkpoint.writer(self._run.contents(), whole)
+        write(file)  # Steps may go on meanwhile.
 
     def restore(self, file: str | os.PathLike[str]) -> None:
         """Go on from a file that `save` wrote, bit for bit and with its selection.
