@@ -57,6 +57,8 @@ nav:
   - Whole jobs:
       - fine-tuning.md
       - fitting.md
+      - recipes.md
+      - checkpoints.md
       - devices.md
   - Reference:
       - api.md

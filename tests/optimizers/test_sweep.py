@@ -121,7 +121,7 @@ def test_an_optimiser_equals_plain_optax_or_says_why_not(name, tmp_path):
         trainer.reselect(trainable=ROWS | "late")
     said = " ".join(str(warning.message) for warning in caught)
     assert ("restarts" in said) == (name in RESTARTED.split())
-    assert ("for the whole run" in said) == (name in SHARED.split() or name == "opaque_sam")
+    assert ("for the whole run" in said) == (name in SHARED.split())
     trainer.fit(steps=STEPS, progress=False)
     assert trainer.skipped == 0
     if name in CARRIED.split():

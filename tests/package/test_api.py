@@ -62,7 +62,9 @@ SIGNATURES = {
     "soft_set": (
         "(array, index, value, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"
     ),
-    "soft_take": "(array, index, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')",
+    "soft_take": (
+        "(array, index, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"
+    ),
     "stop_gradient": "(tree, spec=True)",
     "summary": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "Trainer.step": "(self, /, *args, **kwargs)",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Var
 
 from treefreeze._jaxprs.effects import has_side_effects
@@ -18,7 +19,7 @@ class Replay:
         self._closed = inline_calls(jax.make_jaxpr(fun)(args))
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        return evaluate(self._closed, args)
+        return self._as_arrays(evaluate(self._closed, args))
 
     @property
     def is_cheap(self) -> bool:
@@ -63,7 +64,13 @@ class Replay:
                 )
             return {i: value_of(jaxpr.outvars[i]) for i in wanted}
 
-        return [read(env, atom) for atom in jaxpr.outvars], [variant(*each) for each in changes]
+        results = self._as_arrays([read(env, atom) for atom in jaxpr.outvars])
+        return results, [variant(*each) for each in changes]
+
+    def _as_arrays(self, results: Sequence[Any]) -> list[Any]:
+        """A constant result may be a Python number."""
+        pairs = zip(results, self._closed.out_avals, strict=True)
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x, aval.dtype) for x, aval in pairs]
 
 
 def _is_cheap(closed: ClosedJaxpr) -> bool:

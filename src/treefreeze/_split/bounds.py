@@ -30,6 +30,8 @@ class BoundedRule(Rule):
     def _resolved(self, selections: tuple[Spec, ...]) -> Any:
         widest = jnp.result_type(float)
         low, high = _rounded(self.low, widest, np.inf), _rounded(self.high, widest, -np.inf)
+        with jax.ensure_compile_time_eval():
+            low, high = (x if is_traced(x) else jnp.asarray(x) for x in (low, high))
         return dataclasses.replace(self, _specs=selections, low=low, high=high)
 
 
@@ -73,12 +75,12 @@ def _rounded(limit: Any, dtype: Any, inward: float) -> Any:
     """The nearest value of `dtype` that is not outside the limit."""
     xp = jnp if is_traced(limit) else np
     limit = xp.asarray(limit)
-    with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
+    with np.errstate(over="ignore"):
         nearest = limit.astype(dtype)
         exact = nearest.astype(limit.dtype)
         outside = exact < limit if inward > 0 else exact > limit
         inner = xp.nextafter(nearest, xp.asarray(inward, dtype))
-        return jnp.asarray(xp.where(outside, inner, nearest))
+        return xp.where(outside, inner, nearest)
 
 
 def check_fits(rule: BoundedRule, name: str, shape: Shape, dtype: Any) -> None:

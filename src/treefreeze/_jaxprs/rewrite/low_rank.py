@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
 
 from treefreeze._jaxprs.rewrite.axes import applied_later
 from treefreeze._jaxprs.rewrite.elementwise import RETYPINGS, base_of, mixed
@@ -17,12 +19,16 @@ from treefreeze._jaxprs.walk import atom_shape
 @rewrites(AdaptedValue, *RETYPINGS, "layout_constraint", "sharding_constraint")
 def _retype(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     """The factors keep their own type until they are multiplied."""
-    old, new = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+    avals: Any = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    old, new = (aval.dtype for aval in avals)
     # A cast to fewer bits than these is meant to round, as a quantiser's is.
     is_float = all(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits >= 16 for t in (old, new))
-    return (
-        x.changed(applied_later(eqn, x.base), x.part, *x.arrays) if is_float or old == new else None
-    )
+    if not (is_float or old == new):
+        return None
+    factors, (was, now) = x.arrays, (aval.sharding for aval in avals)
+    if was.mesh != now.mesh and not was.mesh.empty:  # as when Explicit axes turn Auto for a while
+        factors = jax.reshard(factors, now.update(spec=PartitionSpec()))
+    return x.changed(applied_later(eqn, x.base), x.part, *factors)
 
 
 @rewrites(AdaptedValue, "stop_gradient")
