@@ -26,7 +26,8 @@ from treefreeze._jaxprs.repair.bodies import (
     while_layout,
 )
 from treefreeze._jaxprs.repair.constants import constant_zero
-from treefreeze._jaxprs.repair.lengths import across_zero_length
+from treefreeze._jaxprs.repair.jumps import continuous_behind
+from treefreeze._jaxprs.repair.lengths import across_zero_length, zero_length_slopes
 from treefreeze._jaxprs.repair.masks import (
     ALL,
     Mask,
@@ -92,12 +93,21 @@ def run_backward(
 
 @dataclasses.dataclass
 class _Pass:
-    """A program, which of its inputs depend on cotangents, and `run_backward`'s last arguments."""
+    """A backward function, or a body inside one.
+
+    Attributes:
+        closed: The program.
+        linear: Which of its inputs depend on cotangents.
+        setting: As in `run_backward`.
+        doubt: As in `run_backward`.
+        slopes: For each input, the elements that are the slope of a length at zero.
+    """
 
     closed: ClosedJaxpr
     linear: Sequence[bool]
     setting: Setting
     doubt: Mask
+    slopes: Sequence[Mask] = ()
 
     def run(self, args: Sequence[Any], masks: Sequence[Mask]) -> _Results:
         moving = [flag is None for flag in self.setting.fixed]
@@ -111,7 +121,8 @@ class _Pass:
             linear = [isinstance(atom, Var) and atom in cotangents for atom in eqn.invars]
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:
-                    inner = _Bodies(eqn, probe, linear, self.doubt)
+                    slopes = [self._slopes(probe, atom) for atom in eqn.invars]
+                    inner = _Bodies(eqn, probe, linear, self.doubt, slopes)
                     results, found, stalled = _BODIES[name](
                         inner, operands, supports.of(eqn.invars)
                     )
@@ -129,6 +140,10 @@ class _Pass:
         values = evaluate(probe.closed, args, step)
         stalled = functools.reduce(union, stalls, None)
         return _Results(values, supports.of(probe.jaxpr.outvars), stalled)
+
+    def _slopes(self, probe: Probe, atom: Atom) -> Mask:
+        given = zip(probe.jaxpr.invars, self.slopes, strict=False)
+        return next((mask for var, mask in given if var is atom), zero_length_slopes(probe, atom))
 
     def _product(
         self,
@@ -150,7 +165,11 @@ class _Pass:
         supports.push(eqn, masks)
         if eqn.primitive.name in operations.CONTRACTIONS:
             return bind(eqn, without_idle_lanes(eqn, operands, masks))
-        (result,), (var,) = across_zero_length(eqn, probe, operands), eqn.outvars
+        (result,), (var,) = bind(eqn, operands), eqn.outvars
+        zero = self._slopes(probe, eqn.invars[1]) if eqn.primitive.name == "mul" else None
+        if zero is not None:
+            zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[:1])), var)
+            result = across_zero_length(operands, result, zero, self.setting.subgradient)
         (mask,) = supports.of([var])
         return [result if mask is ALL else jnp.where(dense(mask, var), result, zeros(var))]
 
@@ -173,14 +192,18 @@ class _Bodies:
     probe: Probe
     linear: list[bool]
     doubt: Mask
+    slopes: list[Mask]
 
     def _pass(self, body: ClosedJaxpr, first: int = 0, carry: range | None = None) -> _Pass:
         atoms, linear = self.eqn.invars[first:], self.linear[first:]
-        steady = self.probe.setting.continuous
+        slopes, steady = self.slopes[first:], None
+        if any(mask is not None for mask in slopes) or self.probe.hazards.is_singular(self.eqn):
+            steady = continuous_behind(self.probe, atoms)
         if carry is None:
-            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt)
+            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt, slopes)
         setting = loop_setting(self.eqn, self.probe, atoms, body, carry, steady)
-        return _Pass(body, carried(body, carry, linear, dependents), setting, self.doubt)
+        linear = carried(body, carry, linear, dependents)
+        return _Pass(body, linear, setting, self.doubt, slopes[: carry.start])
 
     def checkpoint(self, args: list[Any], masks: list[Mask]) -> _Results:
         inner = self._pass(sub_jaxprs(self.eqn)[0])

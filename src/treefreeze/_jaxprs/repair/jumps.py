@@ -30,9 +30,9 @@ def continuous(probe: Probe, around: JaxprEqn | None = None, skipped: Sequence[V
     return _all_steady(probe, [eqn for eqn in eqns if eqn is not around])
 
 
-def continuous_behind(probe: Probe, cotangent: Atom) -> Mask:
-    """Whether nothing jumps that one step of a backward function makes a cotangent from."""
-    eqns = probe.ancestors([cotangent], lambda _: True)
+def continuous_behind(probe: Probe, atoms: Sequence[Atom]) -> Mask:
+    """Whether nothing jumps that one step of a backward function makes `atoms` from."""
+    eqns = probe.ancestors(atoms, lambda _: True)
     return _all_steady(probe, [eqn for eqn in eqns if not sub_jaxprs(eqn)])
 
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from treefreeze._jaxprs import operations
 from treefreeze._jaxprs.repair.constants import constant_zero, routed
-from treefreeze._jaxprs.repair.jumps import continuous, continuous_behind
+from treefreeze._jaxprs.repair.jumps import continuous
 from treefreeze._jaxprs.repair.masks import Mask, by_lane, dense, fit, intersection, union
 from treefreeze._jaxprs.repair.probe import NoRule, Probe
 from treefreeze._jaxprs.repair.signs import Sign, is_complex
@@ -51,28 +51,32 @@ batching.defvectorized(_root_of_zero)
 mlir.register_lowering(_root_of_zero, mlir.lower_fun(_apply, multiple_results=False))
 
 
-def across_zero_length(eqn: JaxprEqn, probe: Probe, operands: list[Any]) -> list[Any]:
-    """A product in a backward function. It may be of a cotangent and the slope of a length."""
-    (result,) = bind(eqn, operands)
-    slope = probe.maker(eqn.invars[1]) if eqn.primitive.name == "mul" else None
-    if slope is None or slope.primitive.name != "div" or probe.signs.number(slope.invars[0]) != 0.5:
-        return [result]
-    root = probe.maker(slope.invars[1])
-    zero = _zero_lengths(root, probe) if root is not None else None
-    if zero is None:
-        return [result]
-    zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[0])), eqn.outvars[0])
-    cotangent = jnp.where(zero, operands[0], jnp.zeros_like(result))
-    if probe.setting.subgradient:
-        return [jnp.where(zero, cotangent * probe[slope.invars[1]], result)]
-    return [jnp.where(zero, _root_of_zero.bind(cotangent, role="cotangent"), result)]
+def zero_length_slopes(probe: Probe, atom: Atom) -> Mask:
+    """The elements of a value in a backward function that are the slope of a length at zero."""
+    slope = probe.maker(atom)
+    if slope is None or slope.primitive.name not in ("div", "mul"):
+        return None
+    half, root = slope.invars[0], probe.maker(slope.invars[1])
+    if root is None or probe.signs.number(half) != 0.5:
+        return None
+    # JAX writes it as `0.5 / sqrt(squares)` or `0.5 * squares**-0.5`.
+    return _zero_lengths(root, probe, 0.5 if slope.primitive.name == "div" else -0.5)
 
 
-def _zero_lengths(eqn: JaxprEqn, probe: Probe) -> Mask:
-    """The elements of an equation's result that are lengths, and zero."""
+def across_zero_length(operands: list[Any], product: Any, zero: Any, subgradient: bool) -> Any:
+    """The `product` of a cotangent and a slope, which is that of a length at `zero`."""
+    cotangent = jnp.where(zero, operands[0], jnp.zeros_like(product))
+    if subgradient:  # This is zero and, like the length, has no derivative.
+        infinite = jnp.where(zero, operands[1], jnp.ones_like(product))
+        return jnp.where(zero, cotangent / infinite, product)
+    return jnp.where(zero, _root_of_zero.bind(cotangent, role="cotangent"), product)
+
+
+def _zero_lengths(eqn: JaxprEqn, probe: Probe, power: float = 0.5) -> Mask:
+    """Where an equation takes this power of a sum of squares that is zero."""
     name, squares = eqn.primitive.name, eqn.invars[:1]
-    root = name == "sqrt" or (name == "pow" and probe.signs.number(eqn.invars[1]) == 0.5)
-    if not root or is_complex(eqn.outvars[0]) or not probe.hazards.is_singular(eqn):
+    exponent = probe.signs.number(eqn.invars[1]) if name == "pow" else {"sqrt": 0.5}.get(name)
+    if exponent != power or is_complex(eqn.outvars[0]) or not probe.hazards.is_singular(eqn):
         return None
     wanted = probe.setting.continuous is not None and probe.moving(squares)[0]
     return _flat(probe, squares[0]) if wanted and probe.knows(squares[0]) else None
