@@ -75,7 +75,8 @@ def sub_jaxprs(eqn: JaxprEqn) -> list[ClosedJaxpr]:
         close(item)
         for value in eqn.params.values()
         for item in (value if isinstance(value, tuple) else (value,))
-        if isinstance(item, Jaxpr | ClosedJaxpr)
+        # Lineax keeps an operator's jaxpr there, without the constants that it needs to run.
+        if isinstance(item, ClosedJaxpr) or (isinstance(item, Jaxpr) and not item.constvars)
     ]
 
 

@@ -289,7 +289,8 @@ _BODIES = {
     "while": _Bodies.while_loop,
 }
 _PRODUCTS = operations.CONTRACTIONS | {"div", "mul"}
-_ELEMENTS = (operations.ELEMENTWISE | operations.ROUTING) - {"reduce_sum"}
+# `odeint` joins its state and its cotangents in one array, and compares only the state.
+_ELEMENTS = (operations.ELEMENTWISE | operations.ROUTING) - {"concatenate", "reduce_sum"}
 
 
 def _flag(mask: Mask) -> Any:
