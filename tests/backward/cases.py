@@ -172,6 +172,19 @@ def masks(shape=SHAPE):
     return blocks.filter(lambda mask: not mask.all())
 
 
+def patched(w, mask):
+    """A split that trains `mask` of `w`. In its `rest`, the old values there are NaN."""
+    spoilt = jnp.where(mask, jnp.nan, w)
+    return tfz.split(w, trainable=mask)[0], tfz.split(spoilt, trainable=mask)[1]
+
+
+def adapted(w, spec, options):
+    """A split with low-rank factors, of which neither is zero."""
+    rule = tfz.low_rank(spec, 2, key=jax.random.key(0), alpha=3, **options)
+    params, rest = tfz.split(w, trainable=spec, via=rule)
+    return tfz.LowRank(params.down, params.up + normal(*params.up.shape, seed=5)), rest
+
+
 def quick_jit(fun):
     """These programs run once, so tuning their machine code would be most of a test's time."""
     return jax.jit(fun, compiler_options={"xla_backend_optimization_level": 0})
@@ -192,3 +205,45 @@ def assert_matches_dense(loss, w, *masks, tolerance=2e-5):
     for mask, found in zip(masks, quick_jit(lambda w: [fun(w) for fun in funs])(w), strict=True):
         assert_close(found, (value, np.where(mask, dense, 0)), tolerance)
         assert not np.asarray(found[1])[~mask].any()
+
+
+BLOCKS = [
+    block_mask([4, 5], None, None),
+    block_mask(None, [1, 3], None),
+    block_mask(None, None, [0]),
+    block_mask([0, 2, 5], [1, 2], [0, 3]),
+]
+ADAPTERS = [
+    (True, {"in_axis": -2, "stacked": 1}),
+    (tfz.index[[1, 4, 5]], {"in_axis": -1, "stacked": 1}),
+    (True, {"in_axis": (0, 2)}),
+]
+
+
+def like(params, seed):
+    return jax.tree.map(lambda x: normal(*x.shape, seed=seed), params)
+
+
+def with_direction(fun):
+    return lambda p, r: jax.jvp(lambda p: fun(p, r), (p,), (like(p, 7),))
+
+
+def mapped(fun):
+    return lambda p, r: jax.vmap(fun, (0, None))(jax.tree.map(lambda x: jnp.stack([x, -x]), p), r)
+
+
+def of_combine(loss):
+    return lambda params, rest, *args: loss(tfz.combine(params, rest), *args)
+
+
+def assert_matches_combine(transform, loss, params, rest, tolerance=5e-5):
+    found, expected = (
+        quick_jit(transform(wrap(loss)))(params, rest) for wrap in (tfz.combined, of_combine)
+    )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
+    assert_close(found, expected, tolerance)
+
+
+def everything(fun):
+    """The value, `grad`, `jvp` and a product with the Hessian, all under `vmap`."""
+    return mapped(with_direction(jax.value_and_grad(fun)))

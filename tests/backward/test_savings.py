@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from backward import cases
 from backward.cases import SHAPE, SKIPPED, X, block_mask, convolve, loss_of, normal
 from flax import nnx
 from jax import lax
@@ -182,3 +183,77 @@ def test_the_weights_that_nnx_remat_hands_back_are_not_copied():
     stack = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
     lowered, _ = lowered_step(model, lambda m, x: stack(x, m), tfz.index[-2:], BATCH[:2, :64])
     assert scratch(lowered) < model.kernel[...].nbytes / 2
+
+
+def lowered_gradient(apply, halves, *batch, outer=lambda fun: fun):
+    loss = tfz.combined(lambda model, *batch: jnp.tanh(apply(model, *batch)).sum())
+    return jax.jit(outer(jax.value_and_grad(loss))).lower(*halves, *batch)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_plain_gradient_of_combined_takes_no_table_of_scratch_memory(kind):
+    model, apply = TABLES[kind]()
+    halves = tfz.split(model, trainable=tfz.index[::250])
+    assert scratch(lowered_gradient(apply, halves, IDS)) < 2000 * 64 * 4 / 10
+
+
+def test_a_sweep_under_vmap_shares_one_table():
+    table, apply = TABLES["array"]()
+    params, rest = tfz.split(table, trainable=tfz.index[-8:])
+    halves = jax.tree.map(lambda x: jnp.stack([x] * 8), params), rest
+    lowered = lowered_gradient(apply, halves, IDS, outer=lambda f: jax.vmap(f, (0, None, None)))
+    assert scratch(lowered) < table.nbytes / 2
+
+
+def test_a_hessian_of_rows_takes_no_table_of_scratch_memory():
+    table, apply = TABLES["array"]()
+    loss = tfz.combined(lambda w: jnp.tanh(apply(w, np.array([3, 1999]))).sum())
+    halves = tfz.split(table, trainable=tfz.index[-1:])
+    assert scratch(jax.jit(jax.hessian(loss)).lower(*halves)) < table.nbytes / 2
+
+
+LAYERS = {
+    "product": lambda w, x: x @ w[0] @ w[1],
+    "vmap": lambda w, x: jax.vmap(lambda x: w[0] @ x)(x),
+    "transpose": lambda w, x: x @ w[0].T,
+    "cast": lambda w, x: x @ w[0].astype(jnp.float16).astype(x.dtype),
+    "heads": lambda w, x: jnp.einsum("bi,ihd->bhd", x, w[0].reshape(256, 4, 64)),
+    "look-up": lambda w, x: w[0][np.arange(64) * 3] @ w[0].T,
+    "look-up, in a loop": lambda w, x: lax.map(lambda i: jnp.sin(w[0][i]), np.arange(64) * 3) @ x.T,
+    "checkpoint": jax.checkpoint(lambda w, x: x @ w[0]),
+    "scan": scanned,
+    "scan, checkpoint": lambda w, x: scanned(w, x, wrap=jax.checkpoint),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_low_rank_factors_meet_the_activations_and_never_each_other(name, log):
+    halves = cases.adapted(jnp.ones((2, 256, 256)), True, {"in_axis": -2, "stacked": 1})
+    text = lowered_gradient(LAYERS[name], halves, BATCH).as_text()
+    # To merge the factors, or to take the weight's gradient, is a product of the weight's size.
+    results = re.findall(r"dot_general.*-> tensor<([\dx]+)xf", text)
+    assert results
+    assert max(np.prod(list(map(int, shape.split("x")))) for shape in results) <= BATCH.size
+    assert not log.messages
+
+
+def test_a_low_rank_gradient_costs_little_more_flops_and_memory_than_the_forward_product():
+    w, x = jnp.ones((512, 512)), normal(16, 512)
+    lowered = lowered_gradient(lambda w, x: x @ w, cases.adapted(w, True, {"in_axis": 0}), x)
+    assert 1 < flops(lowered) / (2 * 16 * 512 * 512) < 1.1
+    assert scratch(lowered) < w.nbytes / 5
+
+
+@pytest.mark.parametrize("in_axis", [0, 1, (1, 2)], ids=str)
+def test_a_kernel_that_is_factored_along_its_channels_does_not_fall_back(in_axis, log):
+    halves = cases.adapted(normal(*SHAPE), True, {"in_axis": in_axis})
+    jax.make_jaxpr(tfz.combined(convolve))(*halves)
+    assert not log.messages
+
+
+def test_an_adapted_weight_that_is_scaled_by_a_trained_vector_is_reported(log):
+    model = {"gain": jnp.ones(256), "w": jnp.ones((256, 256))}
+    rule = tfz.low_rank("w", 2, in_axis=0, key=jax.random.key(0))
+    halves = tfz.split(model, trainable=["gain", "w"], via=rule)
+    lowered_gradient(lambda m, x: x @ (m["w"] * m["gain"]), halves, BATCH)
+    assert ['"w"' in message and "`mul`" in message for message in log.messages] == [True]

@@ -44,6 +44,36 @@ def test_a_sharded_leaf_gets_the_masked_dense_gradient(name, context, mesh):
         cases.assert_matches_dense(loss_of(use), w, *MASKS)
 
 
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [("scaled", cases.everything), ("decay", jax.grad), ("scan", jax.grad)],
+)
+def test_combined_equals_combine_on_a_sharded_leaf(name, transform, mesh):
+    with jax.set_mesh(mesh):
+        w, loss = place(normal(*SHAPE), mesh, None, None, "model"), loss_of(USES[name])
+        block = tfz.split(w, trainable=cases.BLOCKS[3])
+        for halves in block, cases.adapted(w, *cases.ADAPTERS[1]):
+            cases.assert_matches_combine(transform, loss, *halves)
+
+
+@pytest.mark.parametrize("spec", [("model", None), (None, "model")])
+def test_an_adapted_table_is_looked_up_and_multiplied_without_gathering_it(spec, mesh):
+    table, ids = normal(512, 16), np.array([0, 511, 511, 64, -2, 7, 300, 448])
+
+    def loss(w, ids):
+        layout = NamedSharding(mesh, P("data")) if mesh.explicit_axes else None
+        return jnp.sin(jnp.dot(look_up(w, ids, mesh), w.T, out_sharding=layout)).mean()
+
+    with jax.set_mesh(mesh):
+        args = (
+            *cases.adapted(place(table, mesh, *spec), True, {"in_axis": 0}),
+            place(ids, mesh, "data"),
+        )
+        ours, plain = (jax.jit(jax.grad(wrap(loss))) for wrap in (tfz.combined, cases.of_combine))
+        assert_close(ours(*args), plain(*args))
+        assert "f32[512,16]" not in ours.lower(*args).compile().as_text()
+
+
 @pytest.mark.parametrize("rows", [np.s_[-3:], np.s_[::64], np.s_[::7]])
 @pytest.mark.parametrize("spec", [("model", None), (None, "model")])
 def test_rows_of_a_sharded_table_train_without_gathering_it(rows, spec, mesh):
@@ -78,7 +108,7 @@ def test_a_sharding_constraint_is_no_obstacle(mesh):
 def test_inside_shard_map_the_devices_gradients_are_summed(mesh):
     def loss(w, x, ids):
         h = jax.lax.scan(cases.layer, x, w)[0]
-        return jnp.sin(h).sum() + jnp.sin(w[ids]).sum()
+        return jnp.sin(h).sum() + jnp.sin(w[ids]).sum() + cases.triple_slope(w * x.sum()).sum()
 
     w, ids = normal(*SHAPE), np.array([0, 5, 5, 3])
     gradient = jax.shard_map(

@@ -160,7 +160,8 @@ def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
     return [*parts, rest]
 
 
-def atom_shape(atom: Atom) -> tuple[int, ...]:
+def atom_shape(atom: Atom) -> tuple[Any, ...]:
+    """Its lengths are integers, except for symbolic ones under `jax.export`."""
     return getattr(atom.aval, "shape", ())
 
 

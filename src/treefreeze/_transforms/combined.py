@@ -88,9 +88,8 @@ def call_combined(
     """The result, and by name, why each partly trained leaf that was built whole had to be."""
     layout = layout_of(rest)
     with ShortTraceback():
-        if (
-            not is_staging()
-        ):  # To rewrite `fun` takes its program, and here it may branch on values.
+        # To rewrite `fun` takes its program, and outside `jit` it may branch on values.
+        if not is_staging():
             return fun(combine(params, rest), *args, **kwargs), {}
         result, fallbacks = _call_staged(fun, layout, composite_leaves(params, rest), args, kwargs)
     picks = {layout.names[leaf.position]: leaf.pick for leaf in layout.trained}
@@ -104,18 +103,19 @@ def call_combined(
 def _call_staged(
     fun: Callable[..., Any], layout: Layout, leaves: list[Any], args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, str]]:
-    trained = {layout.names[leaf.position]: leaves[leaf.position] for leaf in layout.trained}
-    composites = {name: x for name, x in trained.items() if isinstance(x, Patched | Adapted)}
+    trained = [(layout.names[leaf.position], leaves[leaf.position]) for leaf in layout.trained]
+    composites = [(name, x) for name, x in trained if isinstance(x, Patched | Adapted)]
     if not composites:
         return fun(layout.unflatten(leaves), *args, **kwargs), {}
 
     def with_model(arrays: Any, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        stand_ins = dict(zip(map(id, composites.values()), arrays, strict=True))
+        stand_ins = {id(x): array for (_, x), array in zip(composites, arrays, strict=True)}
         return fun(layout.unflatten([stand_ins.get(id(x), x) for x in leaves]), *args, **kwargs)
 
-    avals = [_type_of(leaf) for leaf in composites.values()]
+    avals = [_type_of(leaf) for _, leaf in composites]
     call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
-    outputs, fallbacks = run_rewritten(call.program, call.inputs, composites, [*trained.values()])
+    moving = [x for _, x in trained]
+    outputs, fallbacks = run_rewritten(call.program, call.inputs, composites, moving)
     return call.finish(outputs), fallbacks
 
 

@@ -134,6 +134,8 @@ def _custom_vjp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         return None
     if any(atom_shape(atom) not in ((), shape) for atom in eqn.invars):
         return None
+    if jax.sharding.get_abstract_mesh().manual_axes:  # Zeros would not vary as the operands do.
+        return None
     moving = [is_inexact(atom) and bool(atom_shape(atom)) for atom in eqn.invars]
     part = join(patch.part for patch in patches)
     if part.is_whole or any(atom_shape(var) != shape for var in eqn.outvars):

@@ -69,7 +69,10 @@ def mixed(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
     """Apply an operation all of whose result depends on trained values."""
     sizes = [size_of(atom_shape(atom)) for atom in eqn.invars]
     pairs = [(x, size) for x, size in zip(operands, sizes, strict=True) if rewriter.moves(x)]
-    moving = sum(x.part.size if isinstance(x, PatchedValue) else size for x, size in pairs)
+    moving = sum(
+        sum(array.size for array in x.arrays) if isinstance(x, Composite) else size
+        for x, size in pairs
+    )
     # A bias is no larger than the activations that it meets, and they have a gradient anyway.
     if all(size <= moving for _, size in pairs):
         return apply(eqn, list(map(rewriter.array, operands)))

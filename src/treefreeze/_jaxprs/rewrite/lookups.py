@@ -153,4 +153,7 @@ def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> A
             arrays = [window(arrays[0], start, axis=axis)]
     if hits:
         arrays = [choose(functools.reduce(jnp.logical_and, hits), *arrays, part.take(base.read()))]
-    return x.changed(base, part, *arrays)
+    value = x.changed(base, part, *arrays)
+    # One row is a look-up, and is no larger than its factors.
+    is_row = isinstance(value, AdaptedValue) and any(f.size == len(f) for f in arrays)
+    return value.dense() if is_row else value

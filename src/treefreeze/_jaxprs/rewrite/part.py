@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treefreeze._elements.bits import sharded_like
 from treefreeze._elements.region import Block
 from treefreeze._trees.leaves import Shape
 
@@ -100,7 +101,7 @@ class Part:
 
     def filled(self, array: Any, value: Any = 0) -> Any:
         """The array with one number all over this part, in a form that XLA fuses into its uses."""
-        return jnp.where(self.mask(), jnp.full_like(array, value), array)
+        return jnp.where(sharded_like(array, self.mask()), jnp.full_like(array, value), array)
 
     def sharding(self, sharding: NamedSharding) -> NamedSharding:
         """How this part is laid out, in an array that is laid out by `sharding`."""

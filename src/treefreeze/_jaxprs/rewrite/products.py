@@ -1,6 +1,7 @@
 """Rules for matrix products and convolutions."""
 
 import functools
+import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from treefreeze._jaxprs.rewrite.values import (
     wider,
 )
 from treefreeze._jaxprs.walk import atom_shape, is_inexact
+from treefreeze._trees.flatten import replaced
 
 
 @rewrites(Frozen, "conv_general_dilated", "dot_general", "mul")
@@ -175,17 +177,30 @@ def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
 
 
 def _adapted_convolution(eqn: JaxprEqn, x: Any, w: AdaptedValue) -> Any:
-    _, (outputs, *_), (_, feature, *_) = eqn.params["dimension_numbers"]
-    down, up = sorted(w.arrays, key=lambda factor: factor.shape[outputs + 1])
-    if down.shape[outputs + 1] > 1 or up.size != len(up) * w.shape[outputs]:
-        return None
+    image, (outputs, inputs, *_), result = eqn.params["dimension_numbers"]
     if eqn.params.get("out_sharding") is not None:
         return None
-    old = w.base.use(lambda base: apply(eqn, [x, base]))
-    dtype = wider(old, down)
-    shape = [len(down) if axis == outputs else length for axis, length in enumerate(w.shape)]
-    kernel = jnp.broadcast_to(jnp.swapaxes(down, 0, outputs + 1)[0], shape)
-    narrow = apply(eqn, [x.astype(dtype), kernel.astype(dtype)], preferred_element_type=None)
-    up = up.reshape(len(up), -1).astype(dtype)
-    new = jnp.tensordot(narrow, up, (feature, 0), precision=eqn.params["precision"])
-    return add_update(old, jnp.moveaxis(new, -1, feature))
+    dtype = wider(x, *w.arrays)
+
+    def convolve(x: Any, factor: Any, axis: int) -> Any:
+        """With a kernel that has the factor's rank in place of this axis."""
+        shape = replaced(w.shape, [axis], [len(factor)])
+        kernel = jnp.broadcast_to(jnp.swapaxes(factor, 0, axis + 1)[0], shape)
+        return apply(eqn, [x.astype(dtype), kernel.astype(dtype)], preferred_element_type=None)
+
+    def mix(x: Any, matrix: Any, axis: int) -> Any:
+        arrays = x.astype(dtype), matrix.astype(dtype)
+        mixed = jnp.tensordot(*arrays, (axis, 0), precision=eqn.params["precision"])
+        return jnp.moveaxis(mixed, -1, axis)
+
+    # One factor must vary along a channel axis alone. It mixes channels; the other convolves.
+    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), (outputs, inputs)):
+        is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]
+        if is_alone and other.shape[axis + 1] == 1:
+            matrix = thin.reshape(len(thin), -1)
+            if axis == outputs:
+                new = mix(convolve(x, other, axis), matrix, result[1])
+            else:
+                new = convolve(mix(x, matrix.T, image[1]), other, axis)
+            return add_update(w.base.use(lambda base: apply(eqn, [x, base])), new)
+    return None

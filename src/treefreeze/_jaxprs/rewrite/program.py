@@ -1,6 +1,6 @@
 """Run a whole program on the composite leaves of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from treefreeze._elements.composite import Adapted, Patched
@@ -23,7 +23,7 @@ from treefreeze._jaxprs.walk import ClosedJaxpr
 def run_rewritten(
     closed: ClosedJaxpr,
     inputs: Sequence[Any],
-    composites: Mapping[str, Patched | Adapted],
+    composites: Sequence[tuple[str, Patched | Adapted]],
     trained: Sequence[Any],
 ) -> tuple[list[Any], dict[str, str]]:
     """Run a program on `inputs`, and then `composites`, without building those.
@@ -31,7 +31,7 @@ def run_rewritten(
     Args:
         closed: The program.
         inputs: Plain arrays.
-        composites: By the leaf's name.
+        composites: Each with its leaf's name.
         trained: The arrays that depend on trained values, whether or not they are inputs.
 
     Returns:
@@ -39,7 +39,7 @@ def run_rewritten(
     """
     rewriter = Rewriter()
     rewriter.note_moving(trained)
-    leaves = {as_value(leaf, name): leaf for name, leaf in composites.items()}
+    leaves = {as_value(leaf, name): leaf for name, leaf in composites}
     results = rewriter.run(closed, [*inputs, *leaves])
     # If nothing reads a result, then nothing is built for it once the program is compiled.
     own = {id(value): leaf for value, leaf in leaves.items()}

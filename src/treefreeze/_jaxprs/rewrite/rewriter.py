@@ -153,9 +153,11 @@ def apply_packed(eqn: JaxprEqn, operands: Sequence[Any], gives: Part, **changes:
 
 
 def _is_ordinary(atom: Any) -> bool:
-    """False for offloaded arrays, and for sums that are yet to be reduced."""
+    """False for offloaded arrays, symbolic shapes, and sums that are yet to be reduced."""
     if not is_plain_array(atom):
         return True
+    if any(map(jax.export.is_symbolic_dim, atom.aval.shape)):
+        return False
     spec = atom.aval.sharding.spec
     return atom.aval.memory_space == jax.memory.Space.Device and not (
         spec.unreduced or spec.reduced

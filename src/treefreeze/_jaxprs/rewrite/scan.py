@@ -50,26 +50,30 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     sequences = _scheduled(rewriter, eqn, sequences)
     carry_types = [body.in_avals[len(consts) + i] for i in carried]
 
+    def laid_out(carry: list[Any], types: list[Any]) -> list[Any]:
+        # A body may shard a carry that came in whole, but each loop must start as the first did.
+        return [Part(t.shape).laid_out(x, t) for x, t in zip(carry, types, strict=True)]
+
     def run(steps: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
         readers = [_reader(rewriter, x, steps, length) for x in sequences]
         builders: list[Callable[[Any], Any]] = []
 
         def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
             inner, (index, scanned) = rewriter.inside(eqn), inputs
-            # A carry that starts as a constant may leave the body sharded, but not enter it so.
-            carry = [Part(t.shape).laid_out(x, t) for x, t in zip(carry, carry_types, strict=True)]
             rows = [read(index, own) for (_, read), own in zip(readers, scanned, strict=True)]
             inner.note_moving([*carry, *chosen(rows, list(map(rewriter.moves, sequences)))])
             results = inner.run(body, [*consts, *replaced(start, carried, carry), *rows])
             writers = [_writer(inner, eqn, results[i]) for i in stacked]
             builders[:] = [build for _, build in writers]
-            return [inner.whole(eqn, results[i], CARRIED) for i in carried], [x for x, _ in writers]
+            carry = [inner.whole(eqn, results[i], CARRIED) for i in carried]
+            return laid_out(carry, carry_types), [x for x, _ in writers]
 
         inputs = jnp.arange(steps.start, steps.stop), [scanned for scanned, _ in readers]
         carry, stacks = lax.scan(step, carry, inputs, reverse=reverse, unroll=eqn.params["unroll"])
         return carry, [build(arrays) for build, arrays in zip(builders, stacks, strict=True)]
 
-    carry, pieces = [rewriter.whole(eqn, start[i], CARRIED) for i in carried], {}
+    carry = laid_out([rewriter.whole(eqn, start[i], CARRIED) for i in carried], carry_types)
+    pieces = {}
     stretches = list(itertools.starmap(range, itertools.pairwise(_edges(sequences, length))))
     for steps in reversed(stretches) if reverse else stretches:
         carry, pieces[steps] = run(steps, carry)
@@ -79,6 +83,7 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         for own in zip(*map(pieces.get, stretches), strict=True)
     ]
     results = [operands[unchanged[i]] if i in unchanged else None for i in range(len(eqn.outvars))]
+    carry = laid_out(carry, [eqn.outvars[i].aval for i in carried])
     return replaced(results, made, [*carry, *stacks])
 
 

@@ -111,6 +111,11 @@ class AdaptedValue(Composite):
     def dense(self) -> Any:
         return add_update(self.base.read(), multiply(*self.arrays))
 
+    def changed(self, base: Frozen, part: Part, *arrays: Any) -> Any:
+        value = super().changed(base, part, *arrays)
+        # A scalar is the one operand that meets arrays of another rank.
+        return value if part.shape else value.dense()
+
 
 def wider(*arrays: Any) -> Any:
     """The dtype that holds all of these, even if the user's code forbids promotion."""
