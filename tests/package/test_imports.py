@@ -1,6 +1,7 @@
 """What importing the package does, and which way its own imports go."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,19 @@ def test_imports_go_one_way():
     ]
     assert own
     assert [(a, b) for a, b in own if LAYERS.index(b) > LAYERS.index(a)] == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {}
+    for file in SOURCE.rglob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_text("utf-8")))
+        graph[".".join(file.relative_to(SOURCE.parent).with_suffix("").parts)] = {
+            name
+            for node in nodes
+            if isinstance(node, ast.ImportFrom)
+            for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
 @pytest.mark.parametrize(

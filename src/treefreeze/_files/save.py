@@ -44,6 +44,9 @@ def save(
         metadata: Strings to put in the file's header, by key. They add to `{"format": "pt"}`,
             which Hugging Face's readers ask for, or override it. No key may start `treefreeze.`.
 
+    Returns:
+        Nothing. `load` reads the file, into a like tree or as a flat dict.
+
     Raises:
         SelectionError: The spec does not fit the tree.
         OSError: The file cannot be written.

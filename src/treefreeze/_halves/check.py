@@ -26,6 +26,9 @@ def assert_frozen(before: PyTree, after: PyTree, spec: SpecLike = True) -> None:
         after: A tree of the same structure.
         spec: A spec for what must not have changed, such as `~trainer.selection`.
 
+    Returns:
+        Nothing, if no selected bit has changed.
+
     Raises:
         AssertionError: It names each leaf that differs, in how many elements and by how much.
 

@@ -179,7 +179,8 @@ def filter_jit(
         fun: A function, method or callable module. Leave it out to get a decorator.
         donate: Whose buffers the computation may overwrite: `"none"`, `"all"` or
             `"all-except-first"`. `"warn"` and `"warn-except-first"` also report unused donations.
-        trace: A spec for Python numbers to trace as well, over the arguments by parameter name.
+        trace: A spec for Python numbers to trace as well, over the arguments by parameter name,
+            such as `"lr"` or `["lr", "config.decay"]`.
         **jit_kwargs: Passed to `jax.jit`.
 
     Returns:

@@ -76,7 +76,7 @@ def _snapshot(value: Any) -> np.ndarray:
     return array
 
 
-class _Index(_Elements):
+class _ByIndex(_Elements):
     def _pick_in(self, shape: Shape, query: Query, position: int) -> Draft:
         try:
             return Grid.from_index(shape, self.source)
@@ -100,7 +100,7 @@ class Indexer:
     """The type of `index`."""
 
     def __getitem__(self, key: Any) -> Spec:
-        return _Index(tuple(map(_index_item, key if isinstance(key, tuple) else (key,))))
+        return _ByIndex(tuple(map(_index_item, key if isinstance(key, tuple) else (key,))))
 
     def __repr__(self) -> str:
         return "index"
@@ -129,7 +129,7 @@ slices stop at the array's edge, as in NumPy.
 """
 
 
-class _Mask(_Elements):
+class _ByMask(_Elements):
     def _pick_in(self, shape: Shape, query: Query, position: int) -> Draft:
         found = (
             call_on(self, self.source, query, position) if callable(self.source) else self.source
@@ -165,4 +165,4 @@ def mask(m: ArrayLike | list[Any] | tuple[Any, ...] | Callable[[Any], Any]) -> S
         >>> tfz.select(jnp.array([0.5, -3.0, 2.0]), tfz.mask(lambda w: abs(w) > 1)).size
         2
     """
-    return _Mask(m if callable(m) or is_traced(m) else _snapshot(m))
+    return _ByMask(m if callable(m) or is_traced(m) else _snapshot(m))

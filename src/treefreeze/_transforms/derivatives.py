@@ -43,11 +43,15 @@ def filter_grad(
     For complex parameters it follows JAX's convention.
 
     Args:
-        fun: A scalar function of a model and anything else. Leave it out to get a decorator.
-        has_aux: Whether `fun` returns `(value, aux)`. Then the result is `(gradient, aux)`.
-        trainable: What to differentiate, among the parameters.
-        frozen: What to leave out of that.
-        holomorphic: As in `jax.grad`.
+        fun: A scalar function of a model, and then of anything. Leave it out to get a decorator.
+        has_aux: Whether `fun` returns `(value, aux)`, where `aux` is any tree.
+        trainable: A spec for what to differentiate, among the parameters: a path pattern, a list
+            of them, a predicate on leaves, a boolean mask, or a `Spec` such as `index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        holomorphic: Whether `fun` is a holomorphic function with a complex result, as in JAX.
+
+    Returns:
+        A function with the arguments of `fun`. It gives the gradient, or `(gradient, aux)`.
 
     Raises:
         SelectionError: When called, if a spec does not fit the model or leaves nothing to train.
@@ -85,7 +89,20 @@ def filter_value_and_grad(
     frozen: SpecLike = False,
     holomorphic: bool = False,
 ) -> Any:
-    """Like `filter_grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
+    """A function's value, and its gradient with respect to the trainable part of its model.
+
+    Args:
+        fun: A scalar function of a model, and then of anything. Leave it out to get a decorator.
+        has_aux: Whether `fun` returns `(value, aux)`, where `aux` is any tree.
+        trainable: A spec for what to differentiate, among the parameters: a path pattern, a list
+            of them, a predicate on leaves, a boolean mask, or a `Spec` such as `index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        holomorphic: Whether `fun` is a holomorphic function with a complex result, as in JAX.
+
+    Returns:
+        A function with the arguments of `fun`. It gives `(value, gradient)`, or with `has_aux`
+        `((value, aux), gradient)`. The gradient is that of `filter_grad`: a tree like the model,
+        `None` at frozen leaves and zero at frozen elements.
 
     Examples:
         >>> value, gradient = tfz.filter_value_and_grad(jnp.sum, frozen=tfz.index[0])(jnp.ones(3))
@@ -120,9 +137,20 @@ def filter_jacfwd(
     frozen: SpecLike = False,
     holomorphic: bool = False,
 ) -> Any:
-    """The Jacobian in forward mode, with the arguments of `filter_grad`.
+    """The Jacobian with respect to the trainable part of the first argument, in forward mode.
 
-    Under each leaf of the output it has the model's structure.
+    Args:
+        fun: A function from a model, and then anything, to arrays. Leave it out to get a decorator.
+        has_aux: Whether `fun` returns `(value, aux)`, where `aux` is any tree.
+        trainable: A spec for what to differentiate, among the parameters: a path pattern, a list
+            of them, a predicate on leaves, a boolean mask, or a `Spec` such as `index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        holomorphic: Whether `fun` is a holomorphic function with a complex result, as in JAX.
+
+    Returns:
+        A function with the arguments of `fun`. It gives the Jacobian, or `(jacobian, aux)`. In
+        place of each output array, that has a tree like the model, whose arrays have the output's
+        axes and then the leaf's. It is `None` at frozen leaves, and zero at frozen elements.
 
     Examples:
         >>> tfz.filter_jacfwd(jnp.cumsum, frozen=tfz.index[0])(jnp.ones(2)).tolist()
@@ -158,6 +186,19 @@ def filter_jacrev(
 ) -> Any:
     """Like `filter_jacfwd`, in reverse mode: faster if there are fewer outputs than inputs.
 
+    Args:
+        fun: A function from a model, and then anything, to arrays. Leave it out to get a decorator.
+        has_aux: Whether `fun` returns `(value, aux)`, where `aux` is any tree.
+        trainable: A spec for what to differentiate, among the parameters: a path pattern, a list
+            of them, a predicate on leaves, a boolean mask, or a `Spec` such as `index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        holomorphic: Whether `fun` is a holomorphic function with a complex result, as in JAX.
+
+    Returns:
+        A function with the arguments of `fun`. It gives the Jacobian, or `(jacobian, aux)`. In
+        place of each output array, that has a tree like the model, whose arrays have the output's
+        axes and then the leaf's. It is `None` at frozen leaves, and zero at frozen elements.
+
     Examples:
         >>> tfz.filter_jacrev(jnp.cumsum, frozen=tfz.index[1])(jnp.ones(2)).tolist()
         [[1.0, 0.0], [1.0, 0.0]]
@@ -190,9 +231,22 @@ def filter_hessian(
     frozen: SpecLike = False,
     holomorphic: bool = False,
 ) -> Any:
-    """The Hessian, with the arguments of `filter_grad`. Frozen rows and columns are zero.
+    """The Hessian with respect to the trainable part of the first argument.
 
-    To invert a Hessian, take it through `ravel`, which leaves those rows and columns out.
+    To invert a Hessian, take it through `ravel`, which leaves frozen rows and columns out.
+
+    Args:
+        fun: A scalar function of a model, and then of anything. Leave it out to get a decorator.
+        has_aux: Whether `fun` returns `(value, aux)`, where `aux` is any tree.
+        trainable: A spec for what to differentiate, among the parameters: a path pattern, a list
+            of them, a predicate on leaves, a boolean mask, or a `Spec` such as `index[-8:]`.
+        frozen: A spec for what to leave out of that.
+        holomorphic: Whether `fun` is a holomorphic function with a complex result, as in JAX.
+
+    Returns:
+        A function with the arguments of `fun`. It gives the Hessian, or `(hessian, aux)`: a tree
+        like the model, with another in place of each trainable leaf. Each array has the axes of
+        its two leaves, and is zero in the rows and columns of frozen elements.
 
     Examples:
         >>> tfz.filter_hessian(lambda x: x.sum() ** 2, frozen=tfz.index[0])(jnp.ones(2)).tolist()
