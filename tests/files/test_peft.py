@@ -108,6 +108,16 @@ def test_saved_factors_multiply_to_the_change_of_each_weight(tmp_path, in_axis):
         assert_close(tuned[f"{name}.weight"], model[f"{name}.weight"] + change)
 
 
+def test_a_conv1d_is_saved_as_one_whichever_axis_was_its_input(tmp_path):
+    model, name = gpt2(), "h.0.attn.c_proj"
+    params, rest = moved(model, name, lora(name, in_axis=-1))
+    tfz.save_peft(tmp_path, params, rest)
+    config, tensors = read(tmp_path)
+    assert config["fan_in_fan_out"]
+    expected = model[f"{name}.weight"] + product(tensors, name).T
+    assert_close(tfz.combine(params, rest)[f"{name}.weight"], expected)
+
+
 def test_unusual_ranks_and_alphas_are_saved_as_patterns(tmp_path):
     via = [lora("**.up", 2, alpha=4), lora(Q1, 3, alpha=0.5)]
     tfz.save_peft(tmp_path, *moved(llama(), ["**.up", f"{Q1}.weight"], via))
@@ -189,6 +199,7 @@ SMALL = {"a": {"weight": normal(4, 6), "gate": normal(4)}, "b": {"a": {"weight":
         ),
         (SMALL, tfz.path("a.weight") & tfz.index[:, 0], (), r'"a.weight".*whole rows'),
         (SMALL, tfz.path("a.gate") & tfz.index[0], (), r'"a.gate".*no masks'),
+        (gpt2(), tfz.path("**.c_proj") & tfz.index[0], (), r'"h.0.attn.c_proj.weight".*no masks'),
         (SMALL, "a", lora("a"), r'"a.gate".*go whole.*not adapt "a"'),
         (SMALL, "a.gate", (), r'"a".*"b.a" too'),
         ({"w": normal(4)}, "w", (), r'"w".*in no module'),
@@ -247,8 +258,8 @@ def test_loaded_factors_have_the_scale_of_the_config(tmp_path, config, scales):
     assert_close(merged(tmp_path, model), model | expected)
 
 
-@pytest.mark.parametrize(("flag", "head"), [(True, False), (False, True), (True, True)])
-def test_a_square_conv1d_is_transposed_whatever_a_head_left_in_the_flag(tmp_path, flag, head):
+@pytest.mark.parametrize(("flag", "head"), [(True, False), (False, True), (False, False)])
+def test_a_square_conv1d_is_transposed_whatever_the_flag_says(tmp_path, flag, head):
     tensors = factors("h.0.attn.c_proj") | (factors("lm_head", 10) if head else {})
     model, name = gpt2(), "h.0.attn.c_proj.weight"
     tuned = merged(write(tmp_path, tensors, fan_in_fan_out=flag), model)
@@ -256,9 +267,16 @@ def test_a_square_conv1d_is_transposed_whatever_a_head_left_in_the_flag(tmp_path
 
 
 def test_a_square_weight_is_refused_if_the_others_contradict_the_flag(tmp_path):
-    write(tmp_path, factors("h.0.attn.c_proj") | factors("h.0.attn.c_attn", 12))
-    with pytest.raises(ValueError, match=r'c_proj.weight" is square.*"fan_in_fan_out"'):
-        tfz.load_peft(tmp_path, gpt2())
+    write(tmp_path, factors(Q0) | factors("model.layers.0.up", 6), fan_in_fan_out=True)
+    with pytest.raises(ValueError, match=r'q.weight" is square.*"fan_in_fan_out"'):
+        tfz.load_peft(tmp_path, llama())
+
+
+def test_a_linear_layer_with_the_name_of_a_conv1d_is_not_transposed(tmp_path):
+    model, name = {name: x.T for name, x in gpt2().items()}, "h.0.attn.c_proj"
+    tensors = factors(name)
+    expected = model[f"{name}.weight"] + 3 * product(tensors, name)
+    assert_close(merged(write(tmp_path, tensors), model)[f"{name}.weight"], expected)
 
 
 def test_modules_rows_and_biases_train_and_other_tensors_only_replace(tmp_path):

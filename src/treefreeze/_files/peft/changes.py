@@ -155,20 +155,12 @@ def orientations(
     """
     a, b = modules.LINEAR_FACTORS
     layers = {name: own for name, own in stored.items() if a in own and b in own and name in leaves}
-    named = {name: modules.may_be_conv1d(name) for name in layers}
-    if len(set(named.values())) > 1:
-        flag = flag or any(_shows_inputs_first(name, leaves) for name in leaves)
-        result: dict[str, Any] = {name: flag and named[name] for name in layers}
-    else:
-        result = dict.fromkeys(layers, flag)
+    named = set(filter(modules.may_be_conv1d, layers))
+    result: dict[str, Any] = dict.fromkeys(layers, flag and not named)
+    result |= dict.fromkeys(named, flag or modules.has_conv1d(leaves))
     for name, own in layers.items():
         shape = own[b].shape[:1] + own[a].shape[1:]
         other = shape if result[name] else shape[::-1]
         if len(set(shape)) == len(shape) == 2 and shape_of(leaves[name]) == other:
             return dict.fromkeys(layers)
     return result
-
-
-def _shows_inputs_first(name: str, leaves: Mapping[str, Any]) -> bool:
-    shape, bias = shape_of(leaves[name]) or (), leaves.get(f"{module_of(name)}.bias")
-    return modules.may_be_conv1d(name) and shape[1:] == shape_of(bias) != shape[:1]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treefreeze._errors import listed, printable, quoted
-from treefreeze._files.peft.modules import answers_to, is_inside
+from treefreeze._files.peft.modules import endings, is_inside
 from treefreeze._files.sources import without_repeats
 
 CONFIG = "adapter_config.json"
@@ -24,7 +24,7 @@ _IGNORED = {
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     *("megatron_core", "qalora_group_size"),
 }
-MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, save that model, and read it with `load`."
+_MERGE = "merge it with PEFT's merge_and_unload, save that model, and read it with `load`"
 
 
 def _is_index(value: Any) -> bool:
@@ -105,7 +105,7 @@ class Config:
         if kind != "LORA":
             raise ValueError(
                 f'{subject} is not the config of a LoRA adapter: its "peft_type" is '
-                f'{_shown(kind)}, not "LORA".' + (f"\n  {MERGE_ADVICE}" if kind else "")
+                f'{_shown(kind)}, not "LORA".\n  If it is an adapter of another kind, {_MERGE}.'
             )
         self._options = {}
         for key, (default, wanted, fits) in _OPTIONS.items():
@@ -119,14 +119,14 @@ class Config:
             raise ValueError(
                 f'{subject} has "init_lora_weights": {_shown(start)}, so the adapter belongs to '
                 "base weights that PEFT changed.\n  Save it again with PEFT's "
-                f"path_initial_model_for_weight_conversion. Or: {MERGE_ADVICE}"
+                f"path_initial_model_for_weight_conversion; or {_MERGE}."
             )
         if others := [key for key, value in given.items() if value and key not in _IGNORED]:
             shown = listed([f"{quoted(key)}: {_shown(given[key])}" for key in others])
             kind = "DoRA" if "use_dora" in others else "an adapter with this"
             raise ValueError(
                 f"{subject} sets {shown}. Only plain LoRA can be loaded, not {kind}.\n  "
-                f"{MERGE_ADVICE} If the option does not change the adapter's output, delete it."
+                f"If the option does not change the output, delete it. Otherwise {_MERGE}."
             )
 
     def __getitem__(self, key: str) -> Any:
@@ -159,7 +159,7 @@ class Config:
         tokens = self["trainable_token_indices"]
         if isinstance(tokens, list):
             return tokens
-        return next((rows for name, rows in tokens.items() if answers_to(module, name)), [])
+        return next((tokens[name] for name in endings(module) if name in tokens), [])
 
 
 def _shown(value: Any) -> str:
@@ -175,7 +175,7 @@ def _look_up(table: Mapping[str, Any], module: str, default: Any) -> Any:
 def _is_among(module: str, names: str | list[str]) -> bool:
     if isinstance(names, str):
         return bool(re.fullmatch(names, module))
-    return any(answers_to(module, name) for name in names)
+    return any(name in names for name in endings(module))
 
 
 def target_options(
@@ -185,7 +185,7 @@ def target_options(
     if not targets:
         return {"target_modules": _NO_TARGETS}
     names: Any = list(targets)
-    if any(answers_to(other, name) for other in set(modules) - set(names) for name in names):
+    if any(name in targets for other in set(modules) - set(names) for name in endings(other)):
         names = "|".join(map(re.escape, names))
     options = {"target_modules": names}
     for key, pattern, which in ("r", "rank_pattern", 0), ("lora_alpha", "alpha_pattern", 1):

@@ -131,7 +131,7 @@ class _Fitting:
         if several := [quoted(name) for name in self._found.values() if counts[name] > 1]:
             self.problems.append(f"Several leaves answer to {listed(several)}. Rename all but one.")
         if unknown := [quoted(name) for name in self._stored if name not in self._found]:
-            unused = [name for name in self._leaves if name not in self._found.values()]
+            unused = sorted(self._leaves.keys() - self._found.values())
             matrices = [name for name in unused if np.ndim(self._leaves[name]) > 1] or unused
             self.problems += [
                 f"In the adapter, but not in the model: {listed(unknown, 3)}.",

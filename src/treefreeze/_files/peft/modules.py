@@ -41,9 +41,10 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def answers_to(module: str, name: str) -> bool:
-    """Whether PEFT takes a `name` in a list of modules to mean this one."""
-    return f".{module}".endswith(f".{name}")
+def endings(module: str) -> list[str]:
+    """The names that PEFT takes to mean this module in a list, longest first."""
+    parts = module.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def is_inside(name: str, module: str) -> bool:
@@ -66,6 +67,15 @@ def is_head(name: str) -> bool:
 def may_be_conv1d(name: str) -> bool:
     """Whether GPT-2 has a layer of this name. Its weights are `(inputs, outputs)`."""
     return _is_weight_of(name, _CONV1D)
+
+
+def has_conv1d(leaves: Mapping[str, Any]) -> bool:
+    """Whether a bias shows that those layers are as GPT-2's. StarCoder's have only their names."""
+    for name in filter(may_be_conv1d, leaves):
+        shape, bias = shape_of(leaves[name]) or (), leaves.get(f"{module_of(name)}.bias")
+        if shape[1:] == shape_of(bias) != shape[:1]:
+            return True
+    return False
 
 
 def _is_weight_of(name: str, modules: tuple[str, ...]) -> bool:

@@ -11,7 +11,7 @@ from treefreeze._files import archive
 from treefreeze._files.atomic import replacing
 from treefreeze._files.peft import modules
 from treefreeze._files.peft.config import CONFIG, target_options
-from treefreeze._files.peft.modules import ROOT, answers_to, dotted, is_inside, module_of
+from treefreeze._files.peft.modules import ROOT, dotted, endings, is_inside, module_of
 from treefreeze._files.tensors import check_savable
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
@@ -170,6 +170,10 @@ class _Adapter:
         """Whether this may be the output layer too. PEFT unties a module that it saves whole."""
         return name in self._tables and not any(map(modules.is_head, self._leaves))
 
+    def _is_conv1d(self, name: str) -> bool:
+        is_named = modules.may_be_conv1d(name) and np.ndim(self._leaves[name]) == 2
+        return is_named and modules.has_conv1d(self._leaves)
+
     def _add_factors(self, name: str, leaf: Trained, down: Any, up: Any) -> None:
         factoring: Any = leaf.factoring
         module, shape, in_axes = module_of(name), self._leaves[name].shape, factoring.in_axes
@@ -193,15 +197,17 @@ class _Adapter:
                 f"Use in_axis={tuple(range(1, len(shape)))}, or the checkpoint's own shape.",
             )
         is_table = name in self._tables
-        if any(self._trained[table] is leaf for table in self._tables):
-            # A table's rows are its inputs, but the outputs of a layer that shares it.
-            wanted = (0,) if is_table else (1,)
-            down, up = (down, up) if in_axes == wanted else (up.T, down.T)
-            in_axes = wanted
+        # Where PyTorch's input axis is known, the same product is factored along that.
+        wanted = in_axes
+        if is_table or self._is_conv1d(name):
+            wanted = (0,)
+        elif any(self._trained[table] is leaf for table in self._tables):
+            wanted = (1,)
+        down, up = (down, up) if in_axes == wanted else (up.T, down.T)
         if modules.is_token_table(name) and self._may_be_tied(name):
             warn(f"{modules.one_sided(name)} {modules.TIED_ADVICE}")
         if not is_table:
-            self.inputs_first[module] = in_axes == (0,)
+            self.inputs_first[module] = wanted == (0,)
         a, b = on_host(down).T, on_host(up).T
         if len(shape) > 2:
             a, b = a.reshape(len(a), *shape[1:]), b.reshape(b.shape + (1,) * (len(shape) - 2))
@@ -211,7 +217,8 @@ class _Adapter:
 
     def _add_rows(self, name: str, pick: Any, values: Any) -> None:
         is_rows = isinstance(pick, Block) and len(pick.axes) == 2 and pick.axes[1] is None
-        if pick is not True and not (is_rows and name.endswith(".weight")):
+        is_rows = is_rows and name.endswith(".weight") and not self._is_conv1d(name)
+        if pick is not True and not is_rows:
             raise _refusal(
                 name,
                 f"only {pick.size:,} of its elements train, and PEFT has no masks",
@@ -267,8 +274,8 @@ class _Adapter:
                 )
         chosen = {*self.saved, *self.tokens}
         for other in sorted(self._modules() - chosen):
-            for module in chosen:
-                if answers_to(other, module):
+            for module in endings(other):
+                if module in chosen:
                     raise _refusal(
                         module,
                         f"PEFT finds modules by the ends of their names, and would take "
