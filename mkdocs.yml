@@ -56,6 +56,7 @@ nav:
       - how-to/integer-leaves.md
   - Whole jobs:
       - fine-tuning.md
+      - adapters.md
       - fitting.md
       - recipes.md
       - checkpoints.md
