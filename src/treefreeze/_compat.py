@@ -27,6 +27,12 @@ def flatten_one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
     return list(pairs), data
 
 
+def single_device_sharding(device: Any) -> jax.sharding.Sharding:
+    # JAX 0.12 deprecates the class in favour of a function that JAX 0.8 lacks.
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
 def bind_arguments(primitive: Any, params: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """What `primitive.bind` takes before an equation's operands, and its keywords."""
     found = primitive.get_bind_params(params)

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
+from treefreeze._compat import single_device_sharding
 from treefreeze._trees.leaves import as_strong_array, committed_sharding, is_too_wide
 
 
@@ -23,7 +24,7 @@ def home_of(arrays: Iterable[Any]) -> Sharding | None:
         if not mesh.empty:
             return NamedSharding(mesh, PartitionSpec())
     # The device's own memory, even if that array is offloaded to the host's.
-    return SingleDeviceSharding(min(shardings[0].device_set, key=str)) if shardings else None
+    return single_device_sharding(min(shardings[0].device_set, key=str)) if shardings else None
 
 
 def mesh_of_traced(tree: Any) -> AbstractMesh:
