@@ -53,6 +53,7 @@ nav:
       - how-to/learn-an-index.md
       - how-to/freeze-a-submodel.md
       - how-to/nan-gradients.md
+      - how-to/diagnose.md
       - how-to/integer-leaves.md
   - Whole jobs:
       - fine-tuning.md

@@ -13,6 +13,9 @@ import jax.tree_util as jtu
 # Equations that do no more than call their one sub-jaxpr on their operands.
 PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
 
+# Where JAX logs the error of a callback.
+CALLBACK_LOGGER = "jax._src.callback"
+
 
 def flatten_one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
     """A container's `(key, child)` pairs and its static data, or `None` for a leaf."""

@@ -182,10 +182,10 @@ def test_a_leaf_is_blocked_only_if_every_route_is(fun, operation):
 
 
 def test_the_report_shows_the_source_line_and_a_remedy():
-    text = str(diagnose(lambda p: jnp.linalg.norm(p["v"]), {"v": jnp.zeros(2)}))
+    text = str(diagnose(lambda p: singular.length_squared(p["v"]), {"v": jnp.zeros(2)}))
     assert 'NaN or infinite gradient: "v"' in text
     assert "sqrt (in norm)" in text
-    assert 'jnp.linalg.norm(p["v"])' in text
+    assert "length = jnp.linalg.norm(v)" in text
     assert "jnp.sum(x**2)" in text
 
 
@@ -244,3 +244,82 @@ def test_a_nan_safe_that_was_not_told_of_aux_is_found_out():
 def test_a_leaf_that_is_only_compared_is_blocked(step):
     report = diagnose(lambda p: p["a"] * step(p["b"]), {"a": 1.0, "b": 2.0})
     assert facts(report) == [("blocked", ("b",), "lt", False)]
+
+
+def test_a_gradient_that_is_all_zero_gets_a_note_and_no_finding():
+    def fun(p):
+        return jnp.sum((jnp.eye(3) + p["down"] @ p["up"] - 2) ** 2)
+
+    report = diagnose(fun, {"down": jnp.zeros((3, 2)), "up": jnp.zeros((2, 3))})
+    assert report.findings == []
+    assert "all zero" in str(report)
+    assert "can reach" not in str(report)
+    assert "all zero" not in str(diagnose(fun, {"down": jnp.ones((3, 2)), "up": jnp.zeros((2, 3))}))
+
+
+@pytest.mark.parametrize(
+    ("fun", "repairable"),
+    [
+        (lambda x: jnp.where(x == 0, 1, jnp.expm1(x) / x), False),
+        (lambda x: jnp.where(x == 0, 1 + x / 2, jnp.expm1(x) / x), True),
+        (lambda x: jnp.where(x == 0, 1, jnp.sin(x) / x), True),
+        (lambda x: jnp.where(x == 0, 1, jnp.sin(300 * x) / (300 * x)), True),
+        (lambda x: jnp.where(x == 0, 0, x**3 / x + 1e-2 * x), False),
+        # Close to 0 the cosine rounds to 1, and both sides agree on a slope of 1, which is wrong.
+        (lambda x: jnp.where(x == 0, x / 2, (1 - jnp.cos(x)) / x), True),
+        (lambda x: jnp.where(x == 0, 0, (1 - jnp.cos(x)) / x), False),
+        (lambda x: jnp.where(x == 0, 0, x**2 / x * jnp.exp(-((300 * x) ** 2))), False),
+        # The sides of a kink differ, so they contradict nothing.
+        (lambda x: jnp.where(x > 0, x**2 / x, 0), True),
+    ],
+    ids=["flat", "series", "sinc", "narrow", "small", "rounding", "flat cosine", "bump", "kink"],
+)
+def test_a_repaired_slope_is_checked_against_both_sides(fun, repairable):
+    (finding,) = diagnose(fun, 0.0).findings
+    assert finding.repairable == repairable
+    assert ("wrong slope" in finding.advice) != repairable
+
+
+def test_a_wrong_slope_is_found_under_nan_safe_and_only_for_its_own_leaf():
+    def fun(p):
+        flat = jnp.where(p["a"] == 0, 1, jnp.expm1(p["a"]) / p["a"])
+        return flat + jnp.where(p["b"] == 0, 1, jnp.sin(p["b"]) / p["b"])
+
+    (finding,) = diagnose(nan_safe(fun), {"a": 0.0, "b": 0.0}).findings
+    assert (finding.paths, finding.line) == (("a",), line_of(fun, "expm1"))
+    assert "wrong slope" in finding.advice
+
+
+def test_it_keeps_the_subgradients_of_a_nan_safe():
+    fun = nan_safe(lambda x: jnp.linalg.norm(x) + x[0], subgradient=True)
+    assert diagnose(fun, jnp.zeros(2)).findings == []
+
+
+def test_it_takes_a_combined_loss_and_speaks_of_the_model():
+    def fun(model, x):
+        h = x @ model["w"] + model["table"][:2].sum(0)
+        return jnp.where(h > 0, jnp.sqrt(h), 0).sum() + jnp.floor(model["b"])
+
+    model = {"b": 1.0, "table": jnp.zeros((5, 4)), "w": jnp.ones((3, 4))}
+    rule = tfz.low_rank("w", 2, in_axis=0, key=jax.random.key(0))
+    params, rest = tfz.split(
+        model, frozen=tfz.path("table") & tfz.index[3:], via=rule, trainable="*"
+    )
+    report = diagnose(tfz.combined(fun), params, rest, -jnp.ones((2, 3)))
+    assert facts(report) == [
+        ("nonfinite", ("table", "w.down", "w.up"), "sqrt", True),
+        ("blocked", ("b",), "floor", False),
+    ]
+    assert {finding.line for finding in report.findings} == {line_of(fun, "sqrt")}
+
+
+def test_a_shared_variable_is_one_parameter():
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    assert diagnose(lambda m: m["b"](jnp.ones(2)).sum(), {"a": layer, "b": layer}).findings == []
+
+
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.debug_infs, jax.disable_jit])
+def test_it_works_with_the_debugging_settings_of_jax(setting):
+    with setting(True):
+        report = diagnose(lambda x: jnp.where(x > 0, jnp.log(x), 0), 0.0)
+    assert facts(report) == [("nonfinite", ("",), "log", True)]

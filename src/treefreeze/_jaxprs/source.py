@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import itertools
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
 
-_JAX = Path(jax.__file__).parent
-_NEVER_THE_USER = (_JAX, Path(__file__).parents[1])
-_JAX_FUNCTIONS = tuple(_JAX / "_src" / package for package in ("numpy", "nn", "ops", "scipy"))
-_JAX_PLUMBING = ("array_methods.py", "indexing.py", "scatter.py", "ufunc_api.py", "ufuncs.py")
+from treefreeze._compat import is_numerical_source, public_name, starts_a_trace
+
+_NEVER_THE_USER = (Path(jax.__file__).parent, Path(__file__).parents[1])
+_is_jax_function = functools.cache(is_numerical_source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,29 +27,71 @@ class Location:
     inside: str | None = None
 
 
+class _Frame(NamedTuple):
+    file: str
+    function_name: str
+    line: int
+    span: tuple[int, ...]
+
+
 def locate(path: Sequence[JaxprEqn]) -> Location:
     """Locate the last equation of `path`, given the equations that enclose it, outermost first."""
-    frames = [frame for eqn in reversed(path[1:]) for frame in _own_frames(eqn)]
-    frames += _frames(path[0])
+    frames = _up_to_the_user(path)
     if not frames:
         return Location()
+    functions = [frame.function_name for frame in frames[:-1] if _is_jax_function(frame.file)]
+    inside = public_name(functions[-1]) if functions else None
+    return Location(frames[-1].file, frames[-1].line, inside)
+
+
+def calls(path: Sequence[JaxprEqn]) -> list[Hashable]:
+    """The expressions that lead to the last equation of `path`, starting with the user's own."""
+    return [(frame.file, frame.span) for frame in reversed(_up_to_the_user(path))]
+
+
+def with_located_rules(eqn: JaxprEqn) -> JaxprEqn:
+    """A custom call whose rules make equations with lines of their own, rather than the call's."""
+
+    def located(rule: Any) -> Any:
+        def run(*args: Any) -> Any:
+            with source_info_util.user_context(_NoTraceback()):  # pyright: ignore[reportArgumentType]
+                return rule.call_wrapped(*args)
+
+        return linear_util.wrap_init(run, debug_info=rule.debug_info)
+
+    rules = {name: x for name, x in eqn.params.items() if isinstance(x, linear_util.WrappedFun)}
+    return eqn.replace(params={**eqn.params, **{name: located(x) for name, x in rules.items()}})
+
+
+class _NoTraceback:
+    """JAX takes a fresh traceback when its context has none, but `None` keeps the outer one."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def as_python_traceback(self) -> None:
+        return None
+
+
+def _up_to_the_user(path: Sequence[JaxprEqn]) -> list[_Frame]:
+    frames = [frame for eqn in reversed(path[1:]) for frame in _own_frames(eqn)]
+    frames += _frames(path[0])
     # A model that is itself an installed package has no better frame than a library's.
-    depth = min(range(len(frames)), key=lambda i: _remoteness(frames[i].file_name))
-    functions = [f.function_name for f in frames[:depth] if _is_jax_function(f.file_name)]
-    inside = functions[-1].split(".")[0].strip("_") if functions else None
-    return Location(frames[depth].file_name, frames[depth].line_num, inside)
+    depth = min(range(len(frames)), key=lambda i: _remoteness(frames[i].file), default=0)
+    return frames[: depth + 1]
 
 
-def _frames(eqn: JaxprEqn) -> list[Any]:
-    traceback = eqn.source_info.traceback
-    return list(traceback.frames) if traceback else []
+def _frames(eqn: JaxprEqn) -> Iterator[_Frame]:
+    traceback: Any = eqn.source_info.traceback
+    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        span = traceback.code_addr2location(code, instruction)
+        line = traceback.code_addr2line(code, instruction)
+        yield _Frame(code.co_filename, code.co_qualname, line, span)
 
 
-def _own_frames(eqn: JaxprEqn) -> list[Any]:
+def _own_frames(eqn: JaxprEqn) -> Iterator[_Frame]:
     # JAX caches a traced body, so the frames outside it are those of whoever called it first.
-    return list(
-        itertools.takewhile(lambda f: not f.function_name.startswith("trace_to_"), _frames(eqn))
-    )
+    return itertools.takewhile(lambda frame: not starts_a_trace(frame), _frames(eqn))
 
 
 @functools.cache
@@ -60,8 +103,3 @@ def _remoteness(file: str) -> int:
     if {"site-packages", "dist-packages"} & set(path.parts):
         return 1
     return 2 if path.is_relative_to(sysconfig.get_path("stdlib")) else 0
-
-
-@functools.cache
-def _is_jax_function(file: str) -> bool:
-    return any(map(Path(file).is_relative_to, _JAX_FUNCTIONS)) and not file.endswith(_JAX_PLUMBING)

@@ -1,127 +1,248 @@
-"""Follow each NaN and infinity, element by element, from the operation that made it.
-
-No primitive needs a rule. To see where one cause's elements go, an equation is run again with the
-other non-finite elements replaced by an ordinary number.
-"""
+"""Follow each NaN and infinity, element by element, from the operation that made it."""
 
 import dataclasses
 import functools
+import itertools
+import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from treefreeze._jaxprs import operations
+from treefreeze._compat import scan_layout
 from treefreeze._jaxprs.effects import has_side_effects
-from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Labelled, Site
+from treefreeze._jaxprs.explain.causes import (
+    Tracked,
+    attribute,
+    attribute_whole,
+    kinds,
+    like,
+    track,
+)
+from treefreeze._jaxprs.explain.running import (
+    CALLS,
+    ENDLESS,
+    RUNTIME_ERRORS,
+    compiled,
+    compiled_equation,
+    while_programs,
+)
+from treefreeze._jaxprs.explain.sites import Labelled, Path, Site, holds_a_loop, nested
+from treefreeze._jaxprs.source import Location, locate
 from treefreeze._jaxprs.walk import (
-    PLAIN_CALLS,
     ClosedJaxpr,
+    atom_shape,
     bind,
     evaluate,
-    scan_layout,
+    is_inexact,
     split,
     sub_jaxprs,
 )
 
-_CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
-_MOVES = operations.ROUTING | {"convert_element_type", "stop_gradient"}
-# An infinity is at home in these: that is how attention is masked.
-_TAKES_INFINITY = operations.LINEAR | operations.EXTREMA | {"reduce_max", "reduce_min"}
-_FINITE, _INFINITE, _NAN = range(3)
+# After this many equations inside loops, steps are told apart only by the causes in each array.
+# After ten times as many, loops are no longer entered.
+_CAREFUL_WORK = 10_000
+_MOST_STEPS = 100_000
+# How far a loop that does not end is followed, to find the NaN that keeps it going.
+_ENDLESS_STEPS = 1_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Cause:
-    """The origin of some non-finite elements.
+class Stop:
+    """A place where the program raised an error or, with no `error`, a loop too long to follow."""
 
-    Attributes:
-        site: The operation that made them or, if they were given, the first to compute with them.
-        given: Whether they came in with an argument or a constant.
-        settled: False while given elements have only been moved about.
-        eqn: The equation of the derivative in which it happened.
-    """
-
-    site: Site | None
-    given: bool = False
-    settled: bool = True
-    eqn: JaxprEqn | None = dataclasses.field(default=None, compare=False)
+    location: Location
+    error: str | None = None
 
 
-class Tracked(NamedTuple):
-    """A value, and for each cause a mask of the non-finite elements that it accounts for."""
-
-    value: Any
-    causes: dict[Cause, Any]
-
-
-def blame(labels: Labelled, derivative: ClosedJaxpr, args: Sequence[Any]) -> list[Tracked]:
+def blame(
+    labels: Labelled, derivative: ClosedJaxpr, args: Sequence[Any]
+) -> tuple[list[Tracked], list[Stop]]:
     """Run a program derived from a labelled one, and account for its non-finite outputs."""
-    return _Tracker(labels).run(derivative, args, None)
+    tracker = _Tracker(labels)
+    return tracker.run(derivative, args, ()), list(tracker.stops)
 
 
-def _kinds(value: Any) -> Any:
-    if not jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact):
-        return np.zeros(np.shape(value), np.int8)
-    array = np.asarray(value)
-    return (~np.isfinite(array)).astype(np.int8) + np.isnan(array)
+class _CheckFailedError(Exception):
+    """The callback of a run-time check has raised."""
 
 
-def _track(value: Any) -> Tracked:
-    if isinstance(value, Tracked):
-        return value
-    bad = isinstance(jax.typeof(value), jax.core.ShapedArray) and _kinds(value) != _FINITE
-    return Tracked(value, {Cause(None, given=True, settled=False): bad} if np.any(bad) else {})
+class _TooLongError(Exception):
+    """A loop has taken more work to follow than is allowed."""
 
 
 class _Tracker:
     def __init__(self, labels: Labelled) -> None:
+        self.stops: dict[Stop, None] = {}
         self._labels = labels
+        self._compiled = functools.cache(compiled)
+        self._compiled_equation = functools.cache(compiled_equation)
+        self._while_programs = functools.cache(while_programs)
+        self._definition = functools.cache(_definition)
+        self._known: dict[Any, list[Tracked]] = {}
+        self._derailed: dict[Site | None, Site] = {}
+        self._endless: set[Path] = set()
+        self._work = self._steps = 0
 
-    def run(self, closed: ClosedJaxpr, args: Sequence[Any], outer: Site | None) -> list[Tracked]:
+    def run(self, closed: ClosedJaxpr, args: Sequence[Any], outer: Path) -> list[Tracked]:
         def step(eqn: JaxprEqn, operands: list[Any]) -> list[Tracked]:
-            return self._step(eqn, list(map(_track, operands)), self._labels.site_of(eqn) or outer)
+            return self._step((*outer, eqn), list(map(track, operands)))
 
-        return list(map(_track, evaluate(closed, args, step)))
+        if any(eqn.primitive.name in ("scan", "while") for eqn in outer):
+            self._work += len(closed.jaxpr.eqns)
+        return list(map(track, evaluate(closed, args, step)))
 
-    def _step(self, eqn: JaxprEqn, operands: list[Tracked], site: Site | None) -> list[Tracked]:
-        name = eqn.primitive.name
-        if name in _CALLS:
-            return self.run(sub_jaxprs(eqn)[0], operands, site)
+    def _step(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+        eqn, name = path[-1], path[-1].primitive.name
+        if name in CALLS:
+            return self.run(sub_jaxprs(eqn)[0], operands, path)
         if name == "cond":
-            return self.run(sub_jaxprs(eqn)[int(operands[0].value)], operands[1:], site)
-        results = bind(eqn, [operand.value for operand in operands])
-        if not any(_track(result).causes for result in results):
+            return self._cond(path, operands)
+        results = self._try(path, operands)
+        if results is not None and not any(kinds(result).any() for result in results):
             return [Tracked(result, {}) for result in results]
-        if has_side_effects(eqn):  # It cannot be run again, so it takes the blame.
-            operands = []
-        elif name == "scan" and eqn.params["length"]:
-            return self._scan(eqn, operands, site)
-        return _attribute(eqn, operands, results, site)
 
-    def _scan(self, eqn: JaxprEqn, operands: list[Tracked], site: Site | None) -> list[Tracked]:
+        site = self._labels.site_of(path)
+        site = self._derailed.get(site, site)
+        if results is not None and has_side_effects(eqn):  # It must not run again.
+            return attribute_whole(path, [], results, site)
+        if name == "while" or (name == "scan" and eqn.params["length"]):
+            try:
+                return (self._while if name == "while" else self._scan)(path, operands)
+            except _TooLongError:
+                self.stops[Stop(_locate(site, path))] = None
+        elif definition := self._definition(eqn):
+            return self.run(definition, operands, path)
+        elif results is not None and not holds_a_loop(eqn) and "callback" not in name:
+            return attribute(path, operands, results, site)
+        return attribute_whole(path, operands, results or list(map(_unknown, eqn.outvars)), site)
+
+    def _try(self, path: Path, operands: list[Tracked]) -> list[Any] | None:
+        """An equation's results, or `None` if it raises or might never end."""
+        eqn, values = path[-1], [operand.value for operand in operands]
+        try:
+            if not holds_a_loop(eqn):
+                return jax.block_until_ready(bind(eqn, values))
+            return None if self._endless else self._compiled_equation(eqn)(values)
+        except RUNTIME_ERRORS as error:
+            if ENDLESS in str(error) and not any(holds_a_loop(inner[-1]) for inner in nested(eqn)):
+                self._endless.add(path)
+            elif eqn.primitive.name in ("scan", "while") or self._definition(eqn):
+                return None
+            self.stops[Stop(_locate(self._labels.site_of(path), path), _gist(error))] = None
+            if "callback" in eqn.primitive.name and _is_check(path):
+                raise _CheckFailedError from error
+            return None
+
+    def _cond(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+        branches, taken = sub_jaxprs(path[-1]), int(operands[0].value)
+        try:
+            return self.run(branches[taken], operands[1:], path)
+        except _CheckFailedError:  # Go on as if it had passed, to find what made it fail.
+            return self.run(branches[0], operands[1:], path)
+
+    def _scan(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+        eqn = path[-1]
         (body,) = sub_jaxprs(eqn)
         consts, carry, xs = split(operands, *scan_layout(eqn))
-        compiled = jax.jit(functools.partial(evaluate, body))
-        order = -1 if eqn.params["reverse"] else 1
-        steps, known = [], {}
+        order, steps = -1 if eqn.params["reverse"] else 1, []
+        step = self._stepper(path, body, consts)
         for i in range(eqn.params["length"])[::order]:
-            varying = [*carry, *(_item(x, i) for x in xs)]
-            values = compiled([arg.value for arg in [*consts, *varying]])
-            # A NaN in the carry makes every later step alike, and one look at them is enough.
-            pattern = (*map(_fingerprint, varying), *(_kinds(v).tobytes() for v in values))
-            if pattern not in known:
-                known[pattern] = self.run(body, [*consts, *varying], site)
-            outputs = [
-                Tracked(v, old.causes) for v, old in zip(values, known[pattern], strict=True)
-            ]
-            carry, ys = split(outputs, len(carry))
+            carry, ys = split(step([*carry, *(_item(x, i) for x in xs)]), len(carry))
             steps.append(ys)
         return [*carry, *map(_stack, zip(*steps[::order], strict=True))]
+
+    def _while(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+        test, body, count = self._while_programs(path[-1])
+        consts, carry = split(operands, count)
+        step = self._stepper(path, body, consts)
+        goes_on = self._stepper(path, test, consts)
+        for _ in range(_ENDLESS_STEPS) if path in self._endless else itertools.count():
+            if not goes_on(carry)[0].value:
+                break
+            carry = step(carry)
+        # A NaN that ends a solver's loop early is to blame for what the solver then makes of that.
+        solver = self._labels.site_of(path)
+        read = {id(atom) for eqn in test.jaxpr.eqns for atom in eqn.invars}
+        for var, each in zip(test.jaxpr.invars[count:], carry, strict=True):
+            for cause in each.causes if id(var) in read and solver and solver.is_custom else ():
+                if cause.settled and cause.site and cause.site != solver:
+                    self._derailed[solver] = cause.site
+        return carry
+
+    def _stepper(self, path: Path, body: ClosedJaxpr, consts: list[Tracked]) -> Any:
+        """A loop's body as a function, which looks closely only at steps unlike earlier ones."""
+        fixed = path, body, tuple(map(_fingerprint, consts))
+
+        def step(varying: list[Tracked]) -> list[Tracked]:
+            self._steps += 1
+            if self._steps > _MOST_STEPS or self._work > 10 * _CAREFUL_WORK:
+                raise _TooLongError
+            values = self._values(body, [*consts, *varying])
+            if values is None:
+                return self.run(body, [*consts, *varying], path)
+            found = list(map(kinds, values))
+            rough = (
+                fixed,
+                *(frozenset(x.causes) for x in varying),
+                *(k.max(initial=0) for k in found),
+            )
+            exact = rough, *map(_fingerprint, varying), *(hash(k.tobytes()) for k in found)
+            key = rough if self._work > _CAREFUL_WORK else exact
+            if key not in self._known:
+                self._known[rough] = self._known[exact] = self.run(body, [*consts, *varying], path)
+            return list(map(like, values, self._known[key]))
+
+        return step
+
+    def _values(self, closed: ClosedJaxpr, args: list[Tracked]) -> list[Any] | None:
+        """A program's results, from compiled code, or `None` if it raises or might never end."""
+        if self._endless and any(map(holds_a_loop, closed.jaxpr.eqns)):
+            return None
+        try:
+            return self._compiled(closed)([arg.value for arg in args])
+        except RUNTIME_ERRORS:
+            return None
+
+
+def _definition(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The program of a primitive that is defined by simpler ones, as Lineax's solve is."""
+    if type(eqn.primitive.impl) is functools.partial:  # It is handed to the compiler as it is.
+        return None
+    try:
+        run = functools.partial(eqn.primitive.impl, **eqn.params)
+        closed = jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
+    except Exception:  # Nothing says that a primitive's `impl` can be traced.
+        return None
+    fits = [aval.shape for aval in closed.out_avals] == list(map(atom_shape, eqn.outvars))
+    return closed if fits and all(e.primitive != eqn.primitive for e in closed.eqns) else None
+
+
+def _is_check(path: Path) -> bool:
+    """Whether an equation is in the second branch of the innermost `cond`, as `error_if`'s is."""
+    for outer, inner in zip(path[-2::-1], path[::-1], strict=False):
+        if outer.primitive.name == "cond":
+            return inner not in sub_jaxprs(outer)[0].eqns
+        if outer.primitive.name not in CALLS:
+            break
+    return False
+
+
+def _gist(error: Exception) -> str:
+    """The first sentences of what a callback raised, without the tracebacks around it."""
+    message = re.split(r"^[\w.]*(?:Error|Exception): ", str(error), flags=re.MULTILINE)[-1]
+    return " ".join(message.strip().split("\n\n")[0].split())
+
+
+def _locate(site: Site | None, path: Path) -> Location:
+    return site.locate() if site else locate(path)
+
+
+def _unknown(var: Any) -> Any:
+    return jnp.full(var.aval.shape, np.nan if is_inexact(var) else 0, var.aval.dtype)
 
 
 def _item(sequence: Tracked, i: int) -> Tracked:
@@ -140,47 +261,4 @@ def _stack(items: Sequence[Tracked]) -> Tracked:
 
 
 def _fingerprint(tracked: Tracked) -> Any:
-    return frozenset((cause, mask.tobytes()) for cause, mask in tracked.causes.items())
-
-
-def _attribute(
-    eqn: JaxprEqn, operands: list[Tracked], results: list[Any], site: Site | None
-) -> list[Tracked]:
-    def rerun(kept: Cause | None, stand_in: float) -> list[Any]:
-        return list(map(_kinds, bind(eqn, [_only(kept, x, stand_in) for x in operands])))
-
-    causes = dict.fromkeys(cause for operand in operands for cause in operand.causes)
-    actual = baseline = list(map(_kinds, results))
-    if causes:  # No one stand-in is in the domain of both `atanh` and `acosh`.
-        baseline = list(map(np.minimum, rerun(None, 0.5), rerun(None, 2.0)))
-    alone = {cause: rerun(cause, 0.5) if len(causes) > 1 else actual for cause in causes}
-
-    tracked = []
-    for i, result in enumerate(results):
-        bad = actual[i] != _FINITE
-        own = bad & (baseline[i] != _FINITE)
-        masks = {cause: bad & (kinds[i] > baseline[i]) for cause, kinds in alone.items()}
-        # Some elements take two causes together, as does the maximum of -inf and -inf.
-        joint = bad & ~functools.reduce(np.logical_or, masks.values(), own)
-        found: dict[Cause, Any] = {Cause(site, eqn=eqn): own}
-        for cause, mask in masks.items():
-            if not cause.settled:
-                cause = Cause(site, True, _computes_with(eqn, actual[i][mask | joint]), eqn)
-            found[cause] = found.get(cause, False) | mask | joint
-        tracked.append(Tracked(result, {c: np.asarray(m) for c, m in found.items() if m.any()}))
-    return tracked
-
-
-def _only(kept: Cause | None, operand: Tracked, stand_in: float) -> Any:
-    """The operand, with no non-finite elements but those of one cause."""
-    if not operand.causes:
-        return operand.value
-    others = functools.reduce(np.logical_or, operand.causes.values())
-    if kept in operand.causes:
-        others = others & ~operand.causes[kept]
-    return jnp.where(others, jnp.full_like(operand.value, stand_in), operand.value)
-
-
-def _computes_with(eqn: JaxprEqn, kinds: Any) -> bool:
-    name = eqn.primitive.name
-    return name not in _MOVES and (name not in _TAKES_INFINITY or bool(np.any(kinds == _NAN)))
+    return frozenset((cause, hash(mask.tobytes())) for cause, mask in tracked.causes.items())

@@ -1,19 +1,25 @@
 """Everything that is wrong with the gradient of a program."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from treefreeze._jaxprs.effects import silence_jaxpr
-from treefreeze._jaxprs.explain.blame import Cause, blame
+from treefreeze._jaxprs.explain.blame import Stop, blame
+from treefreeze._jaxprs.explain.causes import Cause, Tracked, kinds
+from treefreeze._jaxprs.explain.nearby import contradicted
 from treefreeze._jaxprs.explain.routes import OPEN, routes_to_output
-from treefreeze._jaxprs.explain.sites import Labelled
+from treefreeze._jaxprs.explain.running import RUNTIME_ERRORS, compiled, undisturbed
+from treefreeze._jaxprs.explain.sites import Labelled, Site
 from treefreeze._jaxprs.repair.program import run_repaired
 from treefreeze._jaxprs.source import Location
 from treefreeze._jaxprs.walk import ClosedJaxpr, evaluate
+
+_ROOTS = ("sqrt", "pow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +32,9 @@ class Fault:
         location: Where that is.
         given: Whether the operation was handed its NaN or infinity, rather than making it.
         repairable: Whether repairing the derivatives removes the fault.
+        wrong_slope: Whether repairing gives a finite slope that nearby points contradict.
+        kink: Whether repairing removes the fault only if it takes subgradients.
+        in_solver: Whether the operation is in a function that a solver calls.
     """
 
     kind: str
@@ -33,54 +42,160 @@ class Fault:
     location: Location = dataclasses.field(default_factory=Location)
     given: bool = False
     repairable: bool = False
+    wrong_slope: bool = False
+    kink: bool = False
+    in_solver: bool = False
 
 
-def find_faults(
-    closed: ClosedJaxpr, args: list[Any], restrict: Callable[[list[Any]], list[Any]]
-) -> tuple[Any, list[list[Fault]]]:
-    """The value of a scalar program, and the faults in the gradient of each of its inputs.
+class Examination(NamedTuple):
+    """A program's value, each input's faults, whether its gradient is all zero, and any stops."""
 
-    Args:
-        closed: The program.
-        args: Its inputs.
-        restrict: Zeroes the parts of the gradients that are of no interest.
-    """
-    labels = Labelled(silence_jaxpr(closed))
+    value: Any
+    faults: list[list[Fault]]
+    is_zero: bool
+    stops: list[Stop]
 
-    def causes(run: Callable[..., Any]) -> tuple[Any, list[list[Cause]]]:
-        def derive(args: list[Any]) -> list[Any]:
-            value, gradients = jax.value_and_grad(lambda args: run(labels.program, args)[0])(args)
-            return [value, *restrict(gradients)]
 
-        derivative = jax.make_jaxpr(derive)(args)
-        value, *gradients = evaluate(derivative, args)
-        if all(np.isfinite(np.asarray(gradient)).all() for gradient in gradients):
-            return value, [[] for _ in args]
-        return value, [list(each.causes) for each in blame(labels, derivative, args)[1:]]
+@undisturbed()
+def examine(closed: ClosedJaxpr, args: list[Any]) -> Examination:
+    """Find the faults in the gradient of a scalar program, with respect to each of its inputs."""
+    closed = silence_jaxpr(closed)
+    labels = Labelled(closed)
+    plain = _Gradient(labels, evaluate, args)
+    faults: list[list[Fault]] = [[] for _ in args]
+    if not plain.is_finite:
+        faults = _nonfinite(plain)
+    elif labels.has_repairs and plain.ran:
+        bare = _Gradient(Labelled(closed, repairs=False), evaluate, args)
+        wrong = _wrong_slopes(bare, plain)
+        faults = [[_fault(cause, wrong_slope=True) for cause in causes] for causes in wrong]
 
-    def repair(program: ClosedJaxpr, args: list[Any]) -> list[Any]:
-        return run_repaired(program, args, 1)
+    # Only a gradient that is zero can have been stopped on every route.
+    zero = [not np.asarray(slope).any() for slope in plain.slopes]
+    for i, routes in enumerate(routes_to_output(closed) if any(zero) else ()):
+        if zero[i] and OPEN not in routes:
+            stopped = [Fault("blocked", site.operation, site.locate()) for site in routes if site]
+            faults[i] += stopped or [Fault("unused")]
+    stops = [] if plain.ran and plain.is_finite else plain.blamed[1]
+    return Examination(plain.results[0], faults, plain.ran and all(zero), stops)
 
-    value, before = causes(evaluate)
-    after = causes(repair)[1] if any(before) else before
-    return value, [
-        [*_nonfinite(old, new), *_stopped(routes)]
-        for old, new, routes in zip(before, after, routes_to_output(labels), strict=True)
+
+class _Gradient:
+    """A labelled program's value and gradients. They are followed step by step only if need be."""
+
+    def __init__(self, labels: Labelled, run: Callable[..., Any], args: list[Any]) -> None:
+        derive = jax.value_and_grad(lambda args: run(labels.program, args)[0])
+        self.program, self.args, self._labels = jax.make_jaxpr(derive)(args), args, labels
+        self.compiled = compiled(self.program)
+        try:
+            self.results, self.ran = self.compiled(args), True
+        except RUNTIME_ERRORS as error:
+            self._error, self.ran = error, False
+
+    def repaired(self, *, subgradient: bool) -> "_Gradient":
+        run = functools.partial(run_repaired, outputs=1, subgradient=subgradient)
+        return _Gradient(self._labels, run, self.args)
+
+    @functools.cached_property
+    def results(self) -> list[Any]:
+        """If the compiled program has raised, what it would give past the checks that fail."""
+        tracked, stops = self.blamed
+        if not stops:
+            raise self._error
+        return [each.value for each in tracked]
+
+    @property
+    def slopes(self) -> list[Any]:
+        return self.results[1:]
+
+    @functools.cached_property
+    def bad(self) -> list[Any]:
+        return [kinds(slope) > 0 for slope in self.slopes]
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(mask.any() for mask in self.bad)
+
+    @functools.cached_property
+    def blamed(self) -> tuple[list[Tracked], list[Stop]]:
+        return blame(self._labels, self.program, self.args)
+
+    def causes(self) -> list[dict[Cause, Any]]:
+        """For each input, the causes of its non-finite slopes, with masks."""
+        if self.is_finite:
+            return [{} for _ in self.args]
+        # Compiled code rounds in its own way, which may be all that makes a NaN.
+        return [
+            each.causes or ({Cause(None): bad} if bad.any() else {})
+            for each, bad in zip(self.blamed[0][1:], self.bad, strict=True)
+        ]
+
+
+class _Outcome(NamedTuple):
+    """For one input, the sites that a repair mends, and those where it gives a wrong slope."""
+
+    mended: set[Site | None]
+    wrong: set[Site | None]
+
+
+def _nonfinite(plain: _Gradient) -> list[list[Fault]]:
+    before = plain.causes()
+    exact = at_kinks = _outcomes(plain, plain.repaired(subgradient=False))
+    left = [_sites(causes) - x.mended - x.wrong for causes, x in zip(before, exact, strict=True)]
+    if any(site and site.operation in _ROOTS for sites in left for site in sites):
+        at_kinks = _outcomes(plain, plain.repaired(subgradient=True))
+    return [
+        [
+            _fault(
+                cause,
+                given=all(other.given for other in causes if other.site == cause.site),
+                repairable=cause.site in outcome.mended,
+                wrong_slope=cause.site in outcome.wrong,
+                kink=cause.site in lenient.mended - outcome.mended,
+            )
+            for cause in causes
+        ]
+        for causes, outcome, lenient in zip(before, exact, at_kinks, strict=True)
     ]
 
 
-def _nonfinite(before: Sequence[Cause], after: Sequence[Cause]) -> Iterator[Fault]:
-    remaining = {cause.site for cause in after}
+def _outcomes(plain: _Gradient, repaired: _Gradient) -> list[_Outcome]:
+    before = list(map(_sites, plain.causes()))
+    if not repaired.ran:
+        return [_Outcome(set(), set()) for _ in before]
+    if len(set().union(*before)) > 1:
+        after = list(map(_sites, repaired.causes()))
+    else:  # There is no need to ask which site remains.
+        after = [old if bad.any() else set() for old, bad in zip(before, repaired.bad, strict=True)]
     # If the repaired gradient fails somewhere new, no repair can be promised.
-    accounted_for = remaining <= {cause.site for cause in before}
-    for cause in before:
-        site, repairable = cause.site, accounted_for and cause.site not in remaining
-        place = (site.operation, site.locate(cause.eqn)) if site else (None, Location())
-        given = all(other.given for other in before if other.site is site)
-        yield Fault("nonfinite", *place, given=given, repairable=repairable)
+    return [
+        _Outcome(old - new - wrong if new <= old else set(), wrong)
+        for old, new, wrong in zip(
+            before, after, map(_sites, _wrong_slopes(plain, repaired)), strict=True
+        )
+    ]
 
 
-def _stopped(routes: Any) -> list[Fault]:
-    if OPEN in routes:
-        return []
-    return [Fault("blocked", site.operation, site.locate()) for site in routes] or [Fault("unused")]
+def _wrong_slopes(plain: _Gradient, repaired: _Gradient) -> list[list[Cause]]:
+    """For each input, the causes whose repair gives a slope that nearby points contradict."""
+    mended = [np.asarray(old & ~new) for old, new in zip(plain.bad, repaired.bad, strict=True)]
+    if any(mask.any() for mask in mended):
+        wrong = contradicted(repaired.compiled, plain.args, repaired.slopes, mended)
+        if any(mask.any() for mask in wrong):
+            return [
+                [cause for cause, mask in causes.items() if (mask & elements).any()]
+                for causes, elements in zip(plain.causes(), wrong, strict=True)
+            ]
+    return [[] for _ in mended]
+
+
+def _sites(causes: Iterable[Cause]) -> set[Site | None]:
+    return {cause.site for cause in causes}
+
+
+def _fault(cause: Cause, **facts: bool) -> Fault:
+    site = cause.site
+    if site is None:
+        return Fault("nonfinite", None, Location(), **facts)
+    place = site.operation, site.locate(cause.derived)
+    return Fault("nonfinite", *place, in_solver=site.is_in_a_solver, **facts)
