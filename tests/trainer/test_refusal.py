@@ -71,6 +71,12 @@ def test_a_refused_step_leaves_every_bit_and_the_next_one_goes_on(sizes, scale):
     assert (trainer.steps, trainer.skipped) == (3, 1)
 
 
+def test_only_the_spoilt_leaf_of_a_bundle_is_named():
+    model = [jnp.full(i % 3 + 1, float(i != 7)) for i in range(12)]
+    trainer = tfz.Trainer(lambda m: jnp.sqrt(jnp.hstack(m)).sum(), model, optax.adam(0.1))
+    refuse(trainer, match='into "7", or')
+
+
 def test_state_that_would_be_spoilt_is_named():
     def loss(w, state, x):
         return w, {"mean": state["mean"] + x}

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from exact import assert_close
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import treefreeze as tfz
@@ -115,3 +116,47 @@ def test_a_line_search_works_on_part_of_a_bfloat16_array():
     trainer = tfz.Trainer(distance, start, optax.lbfgs(), trainable=tfz.index[1])
     trainer.fit(steps=2, progress=False)
     np.testing.assert_allclose(np.float32(trainer.model[:, 0]), [0, 1, 0], atol=0.01)
+
+
+JOINED = {
+    "adamw": lambda: optax.adamw(0.1, mask=lambda p: [x.ndim > 1 for x in p]),
+    "clipped": lambda: optax.chain(optax.clip_by_global_norm(0.5), optax.lion(0.1)),
+    "norms": lambda: optax.lamb(0.1),
+    "rates": lambda: optax.partition({i: optax.sgd(i / 10, 0.5) for i in range(2)}, [0, 1] * 8),
+    "scaled": lambda: optax.stateless(lambda grads, _: [-i / 9 * g for i, g in enumerate(grads)]),
+    "accumulated": lambda: optax.MultiSteps(optax.rmsprop(0.1), 2),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_an_update_of_whole_bundles_equals_that_of_each_array(name):
+    def loss(model):
+        return sum(jnp.sum(jnp.sin(i + w)) for i, w in enumerate(model))
+
+    rng, optimizer = np.random.default_rng(0), JOINED[name]()
+    model = [jnp.float32(rng.normal(size=shape)) for shape in [(), (3,), (1,), (2, 2)] * 4]
+    trainer, state = tfz.Trainer(loss, model, optimizer), optimizer.init(model)
+
+    @jax.jit
+    def step(model, state):
+        updates, state = optimizer.update(jax.grad(loss)(model), state, model)
+        return optax.apply_updates(model, updates), state
+
+    for _ in range(3):
+        trainer.step()
+        model, state = step(model, state)
+    assert_close((trainer.model, trainer.opt_state), (model, state))
+
+
+@pytest.mark.parametrize("size", [2, 2**16], ids=["bundled", "large"])
+def test_an_optimiser_prints_once_in_each_step(size):
+    seen = []
+
+    def noisy(grads, _):
+        jax.debug.callback(seen.append, grads[0][0])
+        return grads
+
+    model = [jnp.ones(size)] * 8
+    tfz.Trainer(lambda m: sum(m).sum(), model, optax.stateless(noisy)).fit(steps=2, progress=False)
+    jax.effects_barrier()
+    assert seen == [1, 1]

@@ -8,18 +8,32 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from treefreeze._jaxprs.effects import has_side_effects
+from treefreeze._jaxprs.joining import Joiner
 from treefreeze._jaxprs.operations import CONTRACTIONS
 from treefreeze._jaxprs.walk import ClosedJaxpr, bind, evaluate, inline_calls, read, sub_jaxprs
 
 
 class Replay:
-    """A function from a list of arrays to a list of arrays, traced for arguments like these."""
+    """A function from a list of arrays to a list of arrays, traced for arguments like these.
+
+    It drops custom derivative rules, so it is not to be differentiated.
+    """
 
     def __init__(self, fun: Callable[[list[Any]], list[Any]], args: list[Any]) -> None:
-        self._closed = inline_calls(jax.make_jaxpr(fun)(args))
+        self._closed = inline_calls(
+            jax.make_jaxpr(fun)(args), also=lambda eqn: eqn.primitive.name == "custom_jvp_call"
+        )
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         return self._as_arrays(evaluate(self._closed, args))
+
+    def joiner(self, args: Sequence[Any], vectors: Mapping[tuple[int, ...], Any]) -> Joiner:
+        """The results, for a caller who wants some of them end to end in vectors."""
+        return Joiner(self._closed, args, vectors)
+
+    @property
+    def dtypes(self) -> list[Any]:
+        return [aval.dtype for aval in self._closed.out_avals]
 
     @property
     def is_cheap(self) -> bool:

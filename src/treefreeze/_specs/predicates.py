@@ -98,7 +98,7 @@ class Kind(Spec):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _IsParameter(Spec):
     def _pick(self, query: Query) -> list[Draft]:
-        found = roles_in(query)
+        found = roles(query.outline)
         return [found[position] is Role.PARAMETER for position in query.positions]
 
     def __call__(self, element: Any) -> NoReturn:
@@ -109,12 +109,6 @@ class _IsParameter(Spec):
 
     def __repr__(self) -> str:
         return "is_parameter"
-
-
-def roles_in(query: Query) -> list[Role]:
-    if Role not in query.memo:
-        query.memo[Role] = roles(query.outline)
-    return query.memo[Role]
 
 
 is_array: Final[Kind] = Kind(leaves.is_array)

@@ -8,7 +8,7 @@ from treefreeze._elements.picks import Draft, Pick, TracedPick, both, settle
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.locators import Locator
-from treefreeze._specs.predicates import is_parameter, roles_in
+from treefreeze._specs.predicates import is_parameter
 from treefreeze._specs.prefix import Branch, Prefix
 from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._specs.spec import Query, Spec
@@ -16,7 +16,7 @@ from treefreeze._trees.containers import would_train
 from treefreeze._trees.flatten import IsLeaf, PyTree
 from treefreeze._trees.leaves import describe, is_traced
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, remedies
+from treefreeze._trees.roles import Role, remedies, roles
 
 
 def select(tree: PyTree, spec: SpecLike) -> Selection:
@@ -134,7 +134,7 @@ def _settle(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
 def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
     """A parameter that JAX cannot see would silently stay as it is."""
     leaves = query.outline.leaves
-    mutable = [p for p, role in enumerate(roles_in(query)) if role is Role.MUTABLE]
+    mutable = [p for p, role in enumerate(roles(query.outline)) if role is Role.MUTABLE]
     hidden = [position for position in mutable if would_train(leaves[position])]
     picks: list[Draft] = [True] * len(hidden)
     with contextlib.suppress(AttributeError, TypeError):  # a predicate that expects an array
@@ -147,11 +147,11 @@ def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
 
 
 def _check_patterns_reach_parameters(spec: Spec, query: Query, where: str) -> None:
-    roles = roles_in(query)
+    found = roles(query.outline)
     for term, positive in spec._terms():
         if positive and isinstance(term, Locator) and not term.optional:
             for pattern, positions in term._reach(query):
-                if not any(roles[position] is Role.PARAMETER for position in positions):
+                if not any(found[position] is Role.PARAMETER for position in positions):
                     raise SelectionError(
                         f"{pattern!r}{where} reaches no parameter: "
                         + _explain_leaves(sorted(positions), query)
@@ -159,18 +159,18 @@ def _check_patterns_reach_parameters(spec: Spec, query: Query, where: str) -> No
 
 
 def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
-    outline, roles = query.outline, roles_in(query)
+    outline, found = query.outline, roles(query.outline)
     kind = type(outline.tree).__name__
     if not outline.leaves:
         return f"this {kind} has no leaves."
-    if Role.PARAMETER not in roles:
+    if Role.PARAMETER not in found:
         return f"this {kind} has no parameters: {_explain_leaves(query.positions, query)}"
     picks = _settle(outline, (is_parameter & trainable)._pick(query))
     if any(pick is not False for pick in picks):
         return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
-    parameters = [quoted(outline.names[p]) for p in query.positions if roles[p] is Role.PARAMETER]
+    parameters = [quoted(outline.names[p]) for p in query.positions if found[p] is Role.PARAMETER]
     near = (Role.HYPERPARAMETER, Role.OPAQUE, Role.MUTABLE, Role.NON_TRAINABLE)
-    others = [p for p in query.positions if roles[p] in near]
+    others = [p for p in query.positions if found[p] in near]
     note = f"\n  Not one: {_explain_leaves(others, query)}" if others else ""
     return (
         f"trainable={trainable!r} selects no element of a parameter. The parameters are "
@@ -179,11 +179,11 @@ def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
 
 
 def _explain_leaves(positions: Sequence[int], query: Query) -> str:
-    outline, roles = query.outline, roles_in(query)
+    outline, found = query.outline, roles(query.outline)
     # The leaves that have a remedy are the ones that the user meant to train.
-    positions = sorted(positions, key=lambda p: not remedies([roles[p]]))
+    positions = sorted(positions, key=lambda p: not remedies([found[p]]))
     facts = [
-        f"{quoted(outline.names[p])} ({describe(outline.leaves[p])}) is {roles[p].value}"
+        f"{quoted(outline.names[p])} ({describe(outline.leaves[p])}) is {found[p].value}"
         for p in positions
     ]
-    return "\n  ".join([f"{listed(facts, 3)}.", *remedies(roles[p] for p in positions)])
+    return "\n  ".join([f"{listed(facts, 3)}.", *remedies(found[p] for p in positions)])

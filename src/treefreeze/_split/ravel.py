@@ -82,7 +82,9 @@ class Unravel:
     def bounds(self) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
         """`(low, high)`: two NumPy vectors, as `scipy.optimize.least_squares` takes them."""
         low, high = (
-            np.concatenate([leaves.on_host(x).real.astype(float).ravel() for x in flatten(side)[0]])
+            np.concatenate(
+                [np.real(leaves.on_host(x)).astype(float).ravel() for x in flatten(side)[0]]
+            )
             for side in self._rest.bounds
         )
         return low, high

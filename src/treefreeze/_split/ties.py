@@ -170,10 +170,12 @@ class Ties:
     def followers(self, trained: Picks) -> dict[int, tuple[Pick, Sources]]:
         """For each leaf that has followers among the `trained` elements: its free ones, and its
         sources."""
-        result = {p: (False, Sources((q,), None)) for p, q in self._leaders.items() if p in trained}
+        result: dict[int, tuple[Pick, Sources]] = {
+            p: (False, Sources((q,), None)) for p, q in self._leaders.items() if p in trained
+        }
         following = self._elements[self._elements != self._firsts]
         free = {}
-        for position in filter(trained.__contains__, self._positions):
+        for position in (p for p in self._positions if p in trained):
             pick = trained[position]
             untied = difference(pick, self._pick_of(position, following))
             free[position] = self._numbers(position, untied)

@@ -87,10 +87,9 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
             names[leaf.position], shapes[leaf.position], leaf.pick, wrong
         )
         source = place if leaf.sources.index is None else int(np.ravel(leaf.sources.index)[place])
-        for position in leaf.sources.positions:
-            if source < free[position].size:
-                break
-            source -= free[position].size
+        position, *later = leaf.sources.positions
+        while source >= free[position].size:
+            source, position = source - free[position].size, later.pop(0)
         [pick] = (other.free for other in layout.trained if other.position == position)
         flags = np.arange(source + 1) == source
         leader, _ = first_element(names[position], shapes[position], pick, flags)

@@ -1,7 +1,7 @@
 """Passing many small arrays through a compiled step as a few vectors.
 
 Each buffer that goes through a jitted call costs about a microsecond, and each that is checked and
-kept or replaced costs a kernel. In a small model that is most of a step's time.
+updated costs a few kernels. In a small model that is most of a step's time.
 """
 
 import collections
@@ -9,17 +9,21 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from treefreeze._trees.leaves import Shape, committed_sharding
 
 _SMALL = 1024  # elements; a larger array costs more to copy than to pass
 _FEWEST, _MOST = 8, 48  # arrays in a bundle; XLA is slow to compile a longer one
+# XLA compiles equal kernels once, but two that read a bundle at constant places are not equal. So
+# the place of every sixth array, its *anchor*, is an argument of the step.
+_ARRAYS_TO_AN_ANCHOR = 6
 
 
 @jax.tree_util.register_static
@@ -36,11 +40,13 @@ class Bundling:
     bundles: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
-    def of(cls, arrays: Sequence[Any], allowed: Sequence[bool]) -> "Bundling":
+    def of(cls, arrays: Sequence[Any], kinds: Sequence[Hashable]) -> "Bundling":
+        """Bundle small arrays of one kind together. Those whose kind is `None` stay loose."""
         small = collections.defaultdict(list)
         for position, array in enumerate(arrays):
-            if allowed[position] and 0 < array.size <= _SMALL and array.dtype.itemsize >= 4:
-                small[array.dtype].append(position)
+            is_small = 0 < array.size <= _SMALL and array.dtype.itemsize >= 4
+            if is_small and kinds[position] is not None:
+                small[kinds[position], array.dtype].append(position)
         bundles = (
             tuple(positions[start : start + _MOST])
             for positions in small.values()
@@ -52,6 +58,15 @@ class Bundling:
     def loose(self) -> list[int]:
         bundled = set(itertools.chain(*self.bundles))
         return [position for position in range(len(self.shapes)) if position not in bundled]
+
+    @functools.cached_property
+    def anchors(self) -> list[int]:
+        starts = (self.starts(bundle)[::_ARRAYS_TO_AN_ANCHOR] for bundle in self.bundles)
+        return sorted(set(itertools.chain(*starts)))
+
+    def starts(self, bundle: tuple[int, ...]) -> list[int]:
+        sizes = (math.prod(self.shapes[position]) for position in bundle[:-1])
+        return list(itertools.accumulate(sizes, initial=0))
 
     def store(self, arrays: Sequence[Any]) -> list[Any]:
         vectors = (jnp.concatenate([arrays[p].ravel() for p in bundle]) for bundle in self.bundles)
@@ -66,20 +81,21 @@ class Bundling:
             stored.append(jax.device_put(vector, committed_sharding(arrays[bundle[0]])))
         return stored
 
-    def fetch(self, stored: Sequence[Any]) -> list[Any]:
-        """The inverse of `store`."""
+    def fetch(self, stored: Sequence[Any], anchors: Sequence[Any]) -> list[Any]:
+        """The inverse of `store`. `anchors` are this bundling's own, as arrays."""
         arrays = dict(zip(self.loose, stored, strict=False))
         if self.bundles:
-            arrays.update(_unbundle(self, stored[len(self.loose) :]))
+            arrays.update(_unbundle(self, stored[len(self.loose) :], anchors))
         return [arrays[position] for position in range(len(self.shapes))]
 
 
 @functools.partial(jax.jit, inline=True)
-def _unbundle(bundling: Bundling, vectors: Sequence[Any]) -> dict[int, Any]:
-    arrays = {}
+def _unbundle(bundling: Bundling, vectors: Sequence[Any], anchors: Sequence[Any]) -> dict[int, Any]:
+    arrays, traced = {}, dict(zip(bundling.anchors, anchors, strict=True))
     for bundle, vector in zip(bundling.bundles, vectors, strict=True):
-        shapes = [bundling.shapes[position] for position in bundle]
-        edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-        for position, shape, (start, stop) in zip(bundle, shapes, edges, strict=True):
-            arrays[position] = jax.lax.slice(vector, [start], [stop]).reshape(shape)
+        starts = bundling.starts(bundle)
+        for i, position in enumerate(bundle):
+            anchor, shape = starts[i - i % _ARRAYS_TO_AN_ANCHOR], bundling.shapes[position]
+            start = lax.add(traced[anchor], np.uint32(starts[i] - anchor))
+            arrays[position] = lax.dynamic_slice(vector, [start], [math.prod(shape)]).reshape(shape)
     return arrays

@@ -121,7 +121,7 @@ def _checksum(leaf: Any, stored: Pick) -> str:
     if isinstance(stored, Region):
         array = stored.put(array, np.zeros(stored.packed_shape, array.dtype))
     crc = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
-    return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), crc):08x}"
+    return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc):08x}"
 
 
 def restore(file: archive.File, own: Contents) -> Contents:
@@ -150,7 +150,7 @@ def restore(file: archive.File, own: Contents) -> Contents:
             )
             for c in record["cohorts"]
         )
-        counts = {"steps": int(record["steps"]), "skipped": int(record.get("skipped", 0))}
+        steps, skipped = int(record["steps"]), int(record.get("skipped", 0))
     selection = selection_of(outline, [selected.get(p, False) for p in range(len(outline.leaves))])
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
     arrays = _arrays(file, filler, layout, outline)
@@ -160,9 +160,8 @@ def restore(file: archive.File, own: Contents) -> Contents:
             altered[leaf.position] = union(altered.get(leaf.position, False), leaf.pick)
     for p, change in enumerate(map(differing, Outline(current).leaves, outline.leaves)):
         altered[p] = union(altered.get(p, False), change)
-    new = Contents(
-        own.optimizer, layout, arrays, state, None, altered=altered, **counts
-    ).restarted()
+    new = Contents(own.optimizer, layout, arrays, state, None, (), altered, steps, skipped)
+    new = new.restarted()
     opt_state = filler.fill("optimizer", new.opt_state)
     kinship.check_optimizer(file, record.get("optimizer"), own.optimizer, opt_state)
     return dataclasses.replace(new, opt_state=opt_state, cohorts=cohorts)

@@ -1,6 +1,5 @@
 """The compiled forms of a step: one step, and a loop of them for a loss that takes no data."""
 
-import functools
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ class CompiledStep:
     """A step, for one structure of batch and one placement.
 
     Attributes:
-        once: Takes `(stored, bundling, fixed, batch)`, and gives a `Stepped`.
+        once: Takes `(stored, bundling, anchors, fixed, batch)`, and gives a `Stepped`.
         repeatedly: Takes a count in place of the batch. It gives the last `Stepped`, the losses,
             and how many steps it took, which is fewer if one is refused.
         has_run: Whether either has.
@@ -39,17 +38,18 @@ class CompiledStep:
             shardings = Stepped([array.sharding for array in stored], *[None] * 5)
             mesh = home.mesh.abstract_mesh
 
-        @functools.partial(jax.jit, inline=True)  # so that each form of it shares one trace
-        def train_step(stored: list[Any], bundling: Bundling, fixed: Any, batch: Any) -> Stepped:
+        def train_step(stored: list[Any], bundling: Bundling, *others: Any) -> Stepped:
             with jax.sharding.use_abstract_mesh(mesh):
-                return step(template, shardings is None, stored, bundling, fixed, batch)
+                return step(template, shardings is None, stored, bundling, *others)
 
-        def train_steps(stored: list[Any], bundling: Bundling, fixed: Any, count: Any) -> Any:
+        traced_once = jax.jit(train_step, inline=True)
+
+        def train_steps(stored: list[Any], bundling: Bundling, *others: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh):
-                return _loop(train_step, stored, bundling, fixed, count)
+                return _loop(traced_once, stored, bundling, *others)
 
         donated = (0,) if donate else ()
-        self.once = jax.jit(train_step.__wrapped__, donate_argnums=donated, out_shardings=shardings)
+        self.once = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
         self.repeatedly = jax.jit(
             train_steps, donate_argnums=donated, out_shardings=(shardings, None, None)
         )
@@ -59,23 +59,30 @@ def with_changes(fixed: list[Any], changed: dict[int, Any]) -> list[Any]:
     return [changed.get(place, array) for place, array in enumerate(fixed)]
 
 
-def _loop(step: Any, stored: list[Any], bundling: Bundling, fixed: list[Any], count: Any) -> Any:
-    like = step.eval_shape(stored, bundling, fixed, ())
+def _loop(
+    step: Any,
+    stored: list[Any],
+    bundling: Bundling,
+    anchors: list[Any],
+    fixed: list[Any],
+    count: Any,
+) -> Any:
+    like = step.eval_shape(stored, bundling, anchors, fixed, ())
     losses = jnp.zeros(MOST_STEPS, like.result[0][0].dtype)
     start = like._replace(stored=stored, changed={place: fixed[place] for place in like.changed})
     if like.bundling != bundling or _dtypes(start) != _dtypes(like):
         # The first step may change a dtype, which a loop cannot.
-        last = step(stored, bundling, fixed, ())
+        last = step(stored, bundling, anchors, fixed, ())
         return last, losses.at[0].set(last.result[0][0]), 1
 
     def body(carry: Any) -> Any:
         last, losses, done = carry
-        last = step(last.stored, bundling, with_changes(fixed, last.changed), ())
+        last = step(last.stored, bundling, anchors, with_changes(fixed, last.changed), ())
         return last, lax.dynamic_update_index_in_dim(losses, last.result[0][0], done, 0), done + 1
 
     start = jax.tree.map(_zeros_if_abstract, start)
     return lax.while_loop(
-        lambda carry: (carry[2] < count) & ~carry[0].flags[0], body, (start, losses, jnp.int32(0))
+        lambda carry: (carry[2] < count) & ~carry[0].flags[0], body, (start, losses, jnp.uint32(0))
     )
 
 

@@ -26,10 +26,12 @@ class Watch(NamedTuple):
 
     Attributes:
         name: What a message calls it. A moment has its parameter's name.
+        kind: Equal for arrays that are likely to be updated alike, and so are bundled together.
         dtype: A dtype of less range in which it must be finite too, as for a master of float16.
     """
 
     name: str
+    kind: Any = None
     dtype: Any = None
 
 
@@ -42,22 +44,23 @@ class Legend:
 
     def culprits(self, flags: np.ndarray) -> list[str]:
         found = np.searchsorted(self._ends, np.flatnonzero(flags[1:]), side="right")
-        return list(dict.fromkeys(self._names[i] for i in np.unique(found)))
+        return list(dict.fromkeys(self._names[i] for i in np.unique(found).tolist()))
 
 
 def bundling_for(arrays: Sequence[Any], watches: Sequence[Watch | None], allowed: bool) -> Bundling:
     """Bundles are checked whole, so they hold only arrays that are watched in the plain way."""
-    plain = (
-        bool(w) and not w.dtype and is_inexact_array(x)
-        for x, w in zip(arrays, watches, strict=True)
-    )
-    return Bundling.of(arrays, [allowed and flag for flag in plain])
+    kinds = [
+        watch.kind if allowed and watch and not watch.dtype and is_inexact_array(array) else None
+        for array, watch in zip(arrays, watches, strict=True)
+    ]
+    return Bundling.of(arrays, kinds)
 
 
 def guarded(
     advance: Callable[[list[Any]], list[Any]],
     stored: list[Any],
     bundling: Bundling,
+    anchors: list[Any],
     others: Sequence[tuple[Any, Any]],
     watches: Sequence[Watch | None],
     may_bundle: bool,
@@ -70,27 +73,33 @@ def guarded(
         The next stored arrays, their bundling, the next of the others, and flags for what would
         have been spoilt, with their legend.
     """
-    old = bundling.fetch(stored)
-    replay = Replay(advance, old) if sum(array.size for array in old) > _LARGE else None
-    new = (replay or advance)(old)
-    retyped = [a.dtype != b.dtype for a, b in zip(old, new, strict=True)]
-    if any(retyped):  # An optimiser may widen its state on the first step, as may a loss.
+    old, replay = bundling.fetch(stored, anchors), None
+    is_large = sum(array.size for array in old) > _LARGE
+    if is_large or bundling.bundles:
+        replay = Replay(advance, old)
+        replay = replay if replay.dtypes == [array.dtype for array in old] else None
+
+    def replayed(replay: Replay, stored: list[Any]) -> list[Any]:
+        vectors = dict(zip(bundling.bundles, stored[len(bundling.loose) :], strict=True))
+        joiner = replay.joiner(bundling.fetch(stored, anchors), vectors)
+        new = [*map(joiner.result, bundling.loose), *map(joiner.joined, bundling.bundles)]
+        return list(map(sharded_like, stored, new))
+
+    if replay:
+        proposed = replayed(replay, stored)
+    else:  # An optimiser may widen its state on the first step, as may a loss.
+        new = advance(old)
         bundling = bundling_for(new, watches[: len(new)], may_bundle)
-        triples = zip(old, new, retyped, strict=True)
-        stored = bundling.store([a.astype(b.dtype) if cast else a for a, b, cast in triples])
-
-    def stored_like_the_old(arrays: list[Any]) -> list[Any]:
-        return list(map(sharded_like, stored, bundling.store(arrays)))
-
-    proposed = stored_like_the_old(new)
-    others = [(a if a.dtype == b.dtype else a.astype(b.dtype), b) for a, b in others]
+        stored = bundling.store(list(map(_in_dtype_of, new, old)))
+        proposed = list(map(sharded_like, stored, bundling.store(new)))
+    others = [(_in_dtype_of(after, before), after) for before, after in others]
     flags, legend = _check(stored, proposed, bundling, others, watches)
-    if replay and replay.is_cheap and not any(retyped):
+    if is_large and replay and replay.is_cheap:
         # XLA keeps nothing of the first pass but its flags. The second is a loop of one turn or
         # none because, unlike a `cond`, that writes in place.
         _, stored = lax.while_loop(
             lambda turn: turn[0],
-            lambda turn: (False, stored_like_the_old(replay(bundling.fetch(turn[1])))),
+            lambda turn: (jnp.bool_(False), replayed(replay, turn[1])),
             (~flags[0], stored),
         )
     else:
@@ -98,23 +107,30 @@ def guarded(
     return stored, bundling, [jnp.where(flags[0], *pair) for pair in others], flags, legend
 
 
+def _in_dtype_of(model: Any, array: Any) -> Any:
+    return array if array.dtype == model.dtype else array.astype(model.dtype)
+
+
 def _check(
     old: list[Any], new: list[Any], bundling: Bundling, others: Any, watches: Sequence[Any]
 ) -> tuple[Bool[Array, " flags"], Legend]:
+    """A flag for each loose array, and for each element of a bundle."""
+    singles = (*bundling.loose, *range(len(bundling.shapes), len(watches)))
+    pairs = list(zip(old, new, strict=True))
+    pairs[len(bundling.loose) : len(bundling.loose)] = others
     # A parameter and its moments are checked together, so that XLA reads each of them once.
     spoilt: dict[Any, Any] = {}
-    loose = zip(bundling.loose, zip(old, new, strict=True), strict=False)
-    for position, (before, after) in (*loose, *enumerate(others, len(bundling.shapes))):
-        if (watch := watches[position]) and is_inexact_array(after):
-            key, mask = (watch.name, after.shape), _spoilt(before, after, watch.dtype)
+    for positions, (before, after) in zip([*zip(singles), *bundling.bundles], pairs, strict=True):
+        if (watch := watches[positions[0]]) and is_inexact_array(after):
+            shapes = [bundling.shapes[p] for p in positions] if positions[1:] else [after.shape]
+            key = tuple(
+                (watches[p].name, shape) for p, shape in zip(positions, shapes, strict=True)
+            )
+            mask = _spoilt(before, after, watch.dtype)
             spoilt[key] = spoilt[key] | sharded_like(spoilt[key], mask) if key in spoilt else mask
-    names, sizes = [name for name, _ in spoilt], [1] * len(spoilt)
-    flags = list(map(_any, spoilt.values()))
-    for i, bundle in enumerate(bundling.bundles, len(bundling.loose)):
-        flags.append(_spoilt(old[i], new[i]))
-        names += [watches[position].name for position in bundle]
-        sizes += [math.prod(bundling.shapes[position]) for position in bundle]
-    flags = jnp.concatenate(flags)
+    flags = jnp.concatenate([mask if key[1:] else _any(mask) for key, mask in spoilt.items()])
+    names = [name for key in spoilt for name, _ in key]
+    sizes = [math.prod(shape) if key[1:] else 1 for key in spoilt for _, shape in key]
     return jnp.concatenate([_any(flags), flags]), Legend(names, sizes)
 
 

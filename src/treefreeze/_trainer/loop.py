@@ -49,8 +49,8 @@ def fit(
         losses = _Losses(report)
         for result, own in stretches:
             losses.add(own)
-            is_due = callback is not None and losses.count % every == 0
-            if is_due and (was_refused() or _is_true(callback(result))):
+            is_due = losses.count % every == 0
+            if callback is not None and is_due and (was_refused() or _is_true(callback(result))):
                 break
         values = losses.finish()
     if was_refused():

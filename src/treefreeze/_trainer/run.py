@@ -17,6 +17,7 @@ from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout
 from treefreeze._split.rest import plain_leaves
 from treefreeze._trainer import statistics
+from treefreeze._trainer.bundles import Bundling
 from treefreeze._trainer.compiled import CompiledStep, with_changes
 from treefreeze._trainer.contents import Contents
 from treefreeze._trainer.guard import Monitor, bundling_for, report
@@ -76,11 +77,15 @@ class Run:
         arrays, fixed = ([placed(x, self._home) for x in group] for group in (arrays, fixed))
         # On a mesh each array needs a buffer of its own, to keep its sharding.
         on_mesh = isinstance(home_of([*arrays, *fixed]), NamedSharding)
-        self._bundling = bundling_for(arrays, self.definition.watches, allowed=not on_mesh)
+        self._bundle(bundling_for(arrays, self.definition.watches, allowed=not on_mesh))
         self._stored, self._fixed = self._bundling.store_on_host(arrays), fixed
         self._plain: list[Any] | None = arrays
         self._model_leaves: list[Any] | None = None
         self._seen = {PARAMS, STATE, OPT_STATE}
+
+    def _bundle(self, bundling: Bundling) -> None:
+        self._bundling = bundling
+        self._anchors = [_on_device(anchor, self._home) for anchor in bundling.anchors]
 
     @property
     def layout(self) -> Layout:
@@ -109,7 +114,7 @@ class Run:
             raise RuntimeError(_BUSY if self._busy else _LOST)
         if self._plain is None:
             with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
-                self._plain = self._bundling.fetch(self._stored)
+                self._plain = self._bundling.fetch(self._stored, self._anchors)
         return self.definition.parts(self._plain)
 
     def read(self, part: int) -> list[Any]:
@@ -139,8 +144,9 @@ class Run:
         if not self._lost:
             return self.contents()
         self.monitor.forget()
-        arrays = self._bundling.fetch([jnp.zeros_like(array) for array in self._stored])
-        return self._contents(*self.definition.parts(arrays), 0)
+        zeros = self._bundling.fetch(list(map(jnp.zeros_like, self._stored)), self._anchors)
+        arrays, state, moments = self.definition.parts(zeros)
+        return self._contents(arrays, state, moments, 0)
 
     def _contents(self, arrays: list[Any], state: Any, moments: Any, skipped: int) -> Contents:
         trees = {
@@ -177,14 +183,20 @@ class Run:
         with self.lock:
             program, batch, _ = self._programs.find(self.objective.of_batch, call, CompiledStep)
             self._prepare(program, batch)
-            return program.once.lower(self._stored, self._bundling, self._fixed, batch)
+            return program.once.lower(
+                self._stored, self._bundling, self._anchors, self._fixed, batch
+            )
 
     def _once(self, program: CompiledStep, batch: Any) -> Any:
-        return self._keep(program.once(self._stored, self._bundling, self._fixed, batch), 1)
+        return self._keep(
+            program.once(self._stored, self._bundling, self._anchors, self._fixed, batch), 1
+        )
 
     def _repeatedly(self, count: int | None, program: CompiledStep, _: Any) -> Any:
         limit = _on_device(count or 1, self._home)
-        last, losses, done = program.repeatedly(self._stored, self._bundling, self._fixed, limit)
+        last, losses, done = program.repeatedly(
+            self._stored, self._bundling, self._anchors, self._fixed, limit
+        )
         if count is None:
             return self._keep(last, 1), None
         losses, done = jax.device_get((losses, done))
@@ -212,7 +224,9 @@ class Run:
             raise TypeError(_TRACED)
         if not self._donate:
             jax.block_until_ready(stored)  # a late error must not cost the last good state
-        self._stored, self._bundling = stored, bundling
+        if bundling is not self._bundling:
+            self._bundle(bundling)
+        self._stored = stored
         self._plain = self._model_leaves = None
         self.steps += count
         self.monitor.add(self.steps, flags, legend)
@@ -296,4 +310,4 @@ def _needs_64_bits(contents: Contents) -> bool:
 @functools.lru_cache(64)
 def _on_device(count: int, home: Any) -> Any:
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.int32(count), home)
+        return jax.device_put(np.uint32(count), home)

@@ -1,5 +1,6 @@
 """One training step, as a pure function of flat lists of arrays."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Stepped(NamedTuple):
 
     stored: list[Any]
     bundling: Any
-    changed: dict[int, Any]
+    changed: Any
     flags: Any
     legend: Any
     result: Any
@@ -107,12 +108,13 @@ class Step:
         may_bundle: bool,
         stored: list[Any],
         bundling: Bundling,
+        anchors: list[Any],
         fixed: list[Any],
         batch: Any,
     ) -> Stepped:
         rest, loss = self.fixed(fixed)
         layout, objective = layout_of(rest), dataclasses.replace(self.objective, loss=loss)
-        arrays, state, _ = self.parts(bundling.fetch(stored))
+        arrays, state, _ = self.parts(bundling.fetch(stored, anchors))
 
         def on_model(model: PyTree) -> Outcome:
             # NNX lets a function change only the objects that were made under its own trace.
@@ -150,7 +152,7 @@ class Step:
 
         changes = list(zip(extra, running.values(), strict=True))
         stored, bundling, kept, flags, legend = guarded(
-            advance, stored, bundling, changes, watches, may_bundle
+            advance, stored, bundling, anchors, changes, watches, may_bundle
         )
         changed = {places[position]: array for position, array in zip(running, kept, strict=True)}
         result = (outcome.value, outcome.aux) if objective.has_aux else outcome.value
@@ -225,15 +227,21 @@ def _check_results(layout: Layout, updates: list[Any], before: Any, after: Any) 
 
 def _watches(contents: Contents) -> list[Watch | None]:
     watches: list[Watch | None] = []
+    slots, owners = contents.memory().slots, collections.defaultdict(set)
+    for slot in slots:
+        owners[slot.parameter and slot.parameter.key].add(slot.owner)
     for parameter, array in zip(contents.layout.parameters, contents.arrays, strict=True):
         dtype = parameter.leaf.dtype
         overflows = jnp.finfo(dtype).maxexp < jnp.finfo(array.dtype).maxexp
         is_value = not (parameter.factor or parameter.leaf.mappings)
-        watches.append(Watch(quoted(parameter.name), dtype if overflows and is_value else None))
+        kind = frozenset(owners[parameter.key])
+        watches.append(
+            Watch(quoted(parameter.name), kind, dtype if overflows and is_value else None)
+        )
     state = Outline({"state": contents.state})
     pairs = zip(state.names, state.leaves, strict=True)
-    watches += [Watch(quoted(name)) for name, leaf in pairs if is_numeric(leaf)]
-    return [*watches, *map(_watch_of_slot, contents.memory().slots)]
+    watches += [Watch(quoted(name), "state") for name, leaf in pairs if is_numeric(leaf)]
+    return [*watches, *map(_watch_of_slot, slots)]
 
 
 def _watch_of_slot(slot: Slot) -> Watch | None:
@@ -241,5 +249,5 @@ def _watch_of_slot(slot: Slot) -> Watch | None:
     if slot.is_of_line_search:
         return None
     if slot.parameter:
-        return Watch(quoted(slot.parameter.name))
+        return Watch(quoted(slot.parameter.name), (slot.owner, slot.field))
     return Watch(f"the optimiser's {slot.field}") if slot.content is Content.UNKNOWN else None

@@ -225,7 +225,7 @@ class Trainer(Generic[_Model]):
             )
         if every < 1:
             raise ValueError(f"`every` is a number of steps, so at least 1, and is {every}.")
-        bound = callback and functools.partial(callback, self)
+        bound = None if callback is None else functools.partial(callback, self)
         with ShortTraceback():
             return loop.fit(self._run, batches, steps, progress, bound, every)
 

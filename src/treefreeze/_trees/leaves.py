@@ -90,7 +90,7 @@ def is_staging() -> bool:
 
 def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     """A JAX array that is not weakly typed, so that arithmetic on it returns its own type."""
-    array = jnp.asarray(value)
+    array = jnp.asarray(value, type(value) if type(value) is float else None)
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 

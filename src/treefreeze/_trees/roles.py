@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -53,8 +54,17 @@ def remedies(found: Iterable[Role]) -> list[str]:
     return [_REMEDIES[role] for role in dict.fromkeys(found) if role in _REMEDIES]
 
 
+_KNOWN: weakref.WeakKeyDictionary[Outline, list[Role]] = weakref.WeakKeyDictionary()
+
+
 def roles(outline: Outline) -> list[Role]:
-    """The role of each leaf."""
+    """The role of each leaf. One split asks many times, so the answer lasts with the outline."""
+    if outline not in _KNOWN:
+        _KNOWN[outline] = _find_roles(outline)
+    return _KNOWN[outline]
+
+
+def _find_roles(outline: Outline) -> list[Role]:
     result = []
     stack: list[Any] = [(outline.root, None, None, False)]
     while stack:
