@@ -80,8 +80,9 @@ class Joiner:
         return bool(eqns) and all(self._are_one_scalar(column, depth - 1) for column in columns)
 
     def _maker(self, atom: Atom) -> JaxprEqn | None:
-        is_made = isinstance(atom, Var) and atom in self._makers
-        return self._jaxpr.eqns[self._makers[atom]] if is_made else None
+        if isinstance(atom, Var) and atom in self._makers:
+            return self._jaxpr.eqns[self._makers[atom]]
+        return None
 
     def _before_broadcast(self, atom: Atom) -> Atom:
         eqn = self._maker(atom)

@@ -33,7 +33,8 @@ class Replay:
 
     @property
     def dtypes(self) -> list[Any]:
-        return [aval.dtype for aval in self._closed.out_avals]
+        avals: Any = self._closed.out_avals
+        return [aval.dtype for aval in avals]
 
     @property
     def is_cheap(self) -> bool:
@@ -83,8 +84,8 @@ class Replay:
 
     def _as_arrays(self, results: Sequence[Any]) -> list[Any]:
         """A constant result may be a Python number."""
-        pairs = zip(results, self._closed.out_avals, strict=True)
-        return [x if isinstance(x, jax.Array) else jnp.asarray(x, aval.dtype) for x, aval in pairs]
+        pairs = zip(results, self.dtypes, strict=True)
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x, dtype) for x, dtype in pairs]
 
 
 def _is_cheap(closed: ClosedJaxpr) -> bool:

@@ -169,7 +169,7 @@ class Layout:
         for leaf in self.trained:
             name, shape = self.names[leaf.position], self.structure.shapes[leaf.position]
             if leaf.factoring:
-                forms = leaf.factoring.shapes(shape), leaf.factoring.picks(shape, leaf.pick)
+                forms: Any = leaf.factoring.shapes(shape), leaf.factoring.picks(shape, leaf.pick)
                 for factor, *form in zip(("down", "up"), *forms, strict=True):
                     result.append(Parameter(leaf, factor, f"{name}.{factor}".lstrip("."), *form))
             elif leaf.free is not False:

@@ -95,7 +95,7 @@ def low_rank(
         ((16, 2), (2, 8))
     """
     spec = as_spec(spec)
-    in_axes = tuple(in_axis) if isinstance(in_axis, tuple | list) else (in_axis,)
+    in_axes: Any = tuple(in_axis) if isinstance(in_axis, tuple | list) else (in_axis,)
     requirements = {
         f"`rank` must be a positive integer, not {rank!r}": _is_int(rank) and rank > 0,
         f"`stacked` must be a count of axes, not {stacked!r}": _is_int(stacked) and stacked >= 0,

@@ -85,11 +85,15 @@ class Bundling:
         """The inverse of `store`. `anchors` are this bundling's own, as arrays."""
         arrays = dict(zip(self.loose, stored, strict=False))
         if self.bundles:
-            arrays.update(_unbundle(self, stored[len(self.loose) :], anchors))
+            arrays.update(_unbundler(self)(stored[len(self.loose) :], anchors))
         return [arrays[position] for position in range(len(self.shapes))]
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.lru_cache(8)  # so that the code for old selections is freed
+def _unbundler(bundling: Bundling) -> Any:
+    return jax.jit(functools.partial(_unbundle, bundling), inline=True)
+
+
 def _unbundle(bundling: Bundling, vectors: Sequence[Any], anchors: Sequence[Any]) -> dict[int, Any]:
     arrays, traced = {}, dict(zip(bundling.anchors, anchors, strict=True))
     for bundle, vector in zip(bundling.bundles, vectors, strict=True):

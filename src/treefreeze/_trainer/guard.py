@@ -44,7 +44,7 @@ class Legend:
 
     def culprits(self, flags: np.ndarray) -> list[str]:
         found = np.searchsorted(self._ends, np.flatnonzero(flags[1:]), side="right")
-        return list(dict.fromkeys(self._names[i] for i in np.unique(found).tolist()))
+        return list(dict.fromkeys(self._names[int(i)] for i in np.unique(found)))
 
 
 def bundling_for(arrays: Sequence[Any], watches: Sequence[Watch | None], allowed: bool) -> Bundling:
