@@ -13,6 +13,7 @@ from jax.numpy.linalg import norm
 from jax.scipy.spatial.transform import Rotation
 from numpy.testing import assert_allclose
 
+import treefreeze as tfz
 from treefreeze import nan_safe
 
 WEIGHTS = np.float32([0, 1])
@@ -289,3 +290,19 @@ def test_debug_nans_is_still_tripped_by_a_nan_that_is_left():
 def test_a_nested_nan_safe_keeps_its_subgradients():
     inner = nan_safe(norm, subgradient=True)
     assert_allclose(jax.grad(nan_safe(lambda v: inner(v) + v[0]))(jnp.zeros(2)), [1, 0])
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_repairs_hold_for_a_part_of_a_leaf(inside):
+    def loss(table):
+        rows = table[jnp.array([0, 2])]
+        return norm(rows, axis=1).sum() + jnp.sqrt(WEIGHTS * (rows[1] - 3)).sum() + rows[0, 0]
+
+    table, rows = jnp.array([[0.0, 0], [7, 7], [3, 4]]), tfz.index[::2]
+    params, rest = tfz.split(table, trainable=rows)
+    safe = nan_safe(subgradient=True)
+    fun = tfz.combined(safe(loss)) if inside else safe(tfz.combined(loss))
+    (part,) = jax.tree.leaves(quick.jit(jax.grad(fun))(params, rest))
+    assert_allclose(part.reshape(2, 2), [[1, 0], [0.6, 1.3]], rtol=1e-6)
+    whole = quick.jit(tfz.filter_grad(safe(loss), trainable=rows))(table)
+    assert_allclose(whole, [[1, 0], [0, 0], [0.6, 1.3]], rtol=1e-6)
