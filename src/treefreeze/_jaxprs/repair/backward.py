@@ -4,7 +4,6 @@ Each value carries its support, through loops and branches too. That reaches wha
 inside a solver's vector field, which only the solver's own backward function differentiates.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -38,7 +37,7 @@ from treefreeze._jaxprs.repair.masks import (
     union,
     zeros,
 )
-from treefreeze._jaxprs.repair.probe import NoRule, Probe, Setting, dependents
+from treefreeze._jaxprs.repair.probe import Probe, Setting, dependents
 from treefreeze._jaxprs.repair.support import Supports, without_idle_lanes
 from treefreeze._jaxprs.walk import (
     Atom,
@@ -61,6 +60,16 @@ class _Results(NamedTuple):
     values: list[Any]
     supports: list[Mask]
     stalled: Mask = None
+
+
+class _Factor(NamedTuple):
+    """The elements of a cotangent's factor that are constant zeros, and slopes of zero lengths.
+
+    Equinox's loops compute a factor in one place, and multiply by it inside a `cond`.
+    """
+
+    zero: Mask = None
+    slope: Mask = None
 
 
 def run_backward(
@@ -100,14 +109,14 @@ class _Pass:
         linear: Which of its inputs depend on cotangents.
         setting: As in `run_backward`.
         doubt: As in `run_backward`.
-        slopes: For each input, the elements that are the slope of a length at zero.
+        factors: What is known of the first inputs from where they were computed.
     """
 
     closed: ClosedJaxpr
     linear: Sequence[bool]
     setting: Setting
     doubt: Mask
-    slopes: Sequence[Mask] = ()
+    factors: Sequence[_Factor] = ()
 
     def run(self, args: Sequence[Any], masks: Sequence[Mask]) -> _Results:
         moving = [flag is None for flag in self.setting.fixed]
@@ -121,8 +130,8 @@ class _Pass:
             linear = [isinstance(atom, Var) and atom in cotangents for atom in eqn.invars]
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:
-                    slopes = [self._slopes(probe, atom) for atom in eqn.invars]
-                    inner = _Bodies(eqn, probe, linear, self.doubt, slopes)
+                    factors = self._factors(probe, eqn.invars, linear)
+                    inner = _Bodies(eqn, probe, linear, self.doubt, factors)
                     results, found, stalled = _BODIES[name](
                         inner, operands, supports.of(eqn.invars)
                     )
@@ -141,9 +150,17 @@ class _Pass:
         stalled = functools.reduce(union, stalls, None)
         return _Results(values, supports.of(probe.jaxpr.outvars), stalled)
 
-    def _slopes(self, probe: Probe, atom: Atom) -> Mask:
-        given = zip(probe.jaxpr.invars, self.slopes, strict=False)
-        return next((mask for var, mask in given if var is atom), zero_length_slopes(probe, atom))
+    def _factors(self, probe: Probe, atoms: Sequence[Atom], linear: list[bool]) -> list[_Factor]:
+        given = dict(zip(probe.jaxpr.invars, self.factors, strict=False))
+
+        def find(atom: Atom, varies: bool) -> _Factor:
+            if varies or not is_inexact(atom) or not probe.knows(atom):
+                return _Factor()
+            if isinstance(atom, Var) and atom in given:
+                return given[atom]
+            return _Factor(constant_zero(probe, atom), zero_length_slopes(probe, atom))
+
+        return list(map(find, atoms, linear))
 
     def _product(
         self,
@@ -153,11 +170,9 @@ class _Pass:
         operands: list[Any],
         linear: list[bool],
     ) -> list[Any]:
-        masks = supports.of(eqn.invars)
-        for i, atom in enumerate(eqn.invars):
-            with contextlib.suppress(NoRule):
-                fixed = None if linear[i] or not is_inexact(atom) else constant_zero(probe, atom)
-                masks[i] = intersection(masks[i], complement(fixed))
+        factors = self._factors(probe, eqn.invars, linear)
+        varying = [complement(factor.zero) for factor in factors]
+        masks = list(map(intersection, supports.of(eqn.invars), varying))
         masks = [
             None if mask is None else fit(union(mask, self.doubt), atom)
             for mask, atom in zip(masks, eqn.invars, strict=True)
@@ -166,8 +181,7 @@ class _Pass:
         if eqn.primitive.name in operations.CONTRACTIONS:
             return bind(eqn, without_idle_lanes(eqn, operands, masks))
         (result,), (var,) = bind(eqn, operands), eqn.outvars
-        zero = self._slopes(probe, eqn.invars[1]) if eqn.primitive.name == "mul" else None
-        if zero is not None:
+        if eqn.primitive.name == "mul" and (zero := factors[1].slope) is not None:
             zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[:1])), var)
             result = across_zero_length(operands, result, zero, self.setting.subgradient)
         (mask,) = supports.of([var])
@@ -192,18 +206,19 @@ class _Bodies:
     probe: Probe
     linear: list[bool]
     doubt: Mask
-    slopes: list[Mask]
+    factors: list[_Factor]
 
     def _pass(self, body: ClosedJaxpr, first: int = 0, carry: range | None = None) -> _Pass:
         atoms, linear = self.eqn.invars[first:], self.linear[first:]
-        slopes, steady = self.slopes[first:], None
-        if any(mask is not None for mask in slopes) or self.probe.hazards.is_singular(self.eqn):
+        factors, steady = self.factors[first:], None
+        slopes = any(factor.slope is not None for factor in factors)
+        if slopes or self.probe.hazards.is_singular(self.eqn):
             steady = continuous_behind(self.probe, atoms)
         if carry is None:
-            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt, slopes)
+            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt, factors)
         setting = loop_setting(self.eqn, self.probe, atoms, body, carry, steady)
         linear = carried(body, carry, linear, dependents)
-        return _Pass(body, linear, setting, self.doubt, slopes[: carry.start])
+        return _Pass(body, linear, setting, self.doubt, factors[: carry.start])
 
     def checkpoint(self, args: list[Any], masks: list[Mask]) -> _Results:
         inner = self._pass(sub_jaxprs(self.eqn)[0])
