@@ -95,6 +95,11 @@ REPAIRED = {
         [[0], [1]],
         [[4 / np.e], [-4 / np.e]],
     ),
+    "infinite diagonal": (
+        lambda x: jnp.sum(1 / (pairs(x) + np.diag([np.inf, np.inf])) ** 3),
+        [[0], [1]],
+        [[6], [-6]],
+    ),
     "top eigenvector": (top_projector, 0, 1 / 3),
     "truncated svd": (lambda t: best_rank_one(coupled(t))[0, 2], 0, 5 / 3),
     "svd of low rank": (

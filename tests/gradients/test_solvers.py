@@ -38,6 +38,12 @@ def gravity_with_a_unit_diagonal(y, p):
     return p[0] * (offsets / ((offsets**2) ** 0.5 + SELF) ** 3).sum(1)
 
 
+def gravity_with_an_infinite_diagonal(y, p):
+    offsets = y - y[:, None]
+    distances = jnp.linalg.norm(offsets[..., None], axis=-1) + jnp.diag(jnp.full(3, jnp.inf))
+    return p[0] * (offsets / distances**3).sum(1)
+
+
 def hill(y, p):
     power = (DOSES / p[0]) ** p[1]
     return power / (1 + power) - y
@@ -100,6 +106,7 @@ def assert_true_gradient(fun, derivative=jax.grad, **options):
         ("odeint", softened_gravity),
         ("checkpointed", hill),
         ("checkpointed", gravity_with_a_unit_diagonal),
+        ("checkpointed", gravity_with_an_infinite_diagonal),
         ("checkpointed", switch),
         ("newton", nan_safe(tank)),
     ],

@@ -130,7 +130,7 @@ class _Pass:
             linear = [isinstance(atom, Var) and atom in cotangents for atom in eqn.invars]
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:
-                    factors = self._factors(probe, eqn.invars, linear)
+                    factors = [self._factor(probe, atom) for atom in eqn.invars]
                     inner = _Bodies(eqn, probe, linear, self.doubt, factors)
                     results, found, stalled = _BODIES[name](
                         inner, operands, supports.of(eqn.invars)
@@ -150,17 +150,15 @@ class _Pass:
         stalled = functools.reduce(union, stalls, None)
         return _Results(values, supports.of(probe.jaxpr.outvars), stalled)
 
-    def _factors(self, probe: Probe, atoms: Sequence[Atom], linear: list[bool]) -> list[_Factor]:
-        given = dict(zip(probe.jaxpr.invars, self.factors, strict=False))
-
-        def find(atom: Atom, varies: bool) -> _Factor:
-            if varies or not is_inexact(atom) or not probe.knows(atom):
-                return _Factor()
-            if isinstance(atom, Var) and atom in given:
-                return given[atom]
-            return _Factor(constant_zero(probe, atom), zero_length_slopes(probe, atom))
-
-        return list(map(find, atoms, linear))
+    def _factor(self, probe: Probe, atom: Atom, supported: bool = False) -> _Factor:
+        """The zeros of a cotangent that is `supported` are already known from its support."""
+        for var, factor in zip(probe.jaxpr.invars, self.factors, strict=False):
+            if var is atom:
+                return factor
+        if not is_inexact(atom) or not probe.knows(atom):
+            return _Factor()
+        zero = None if supported else constant_zero(probe, atom)
+        return _Factor(zero, zero_length_slopes(probe, atom))
 
     def _product(
         self,
@@ -170,7 +168,7 @@ class _Pass:
         operands: list[Any],
         linear: list[bool],
     ) -> list[Any]:
-        factors = self._factors(probe, eqn.invars, linear)
+        factors = [self._factor(probe, *each) for each in zip(eqn.invars, linear, strict=True)]
         varying = [complement(factor.zero) for factor in factors]
         masks = list(map(intersection, supports.of(eqn.invars), varying))
         masks = [

@@ -83,13 +83,21 @@ def settled(eqn: JaxprEqn, probe: Probe) -> Mask:
     if not probe.moving([result])[0] or not probe.knows(result):
         return None
     mask, cusp = None, name in operations.CUSPS and hazards.is_singular(eqn)
-    if cusp or any(hazards.has(atom, Hazard.POLE) for atom in eqn.invars):
+    pole = any(hazards.has(atom, Hazard.POLE) for atom in eqn.invars)
+    if cusp or pole or _inverts_infinity(eqn, probe):
         mask = constant(probe, result)
     elif name in ("mul", "div"):
         for atom, other in [eqn.invars, eqn.invars[::-1]][: 2 if name == "mul" else 1]:
             if hazards.has(other, Hazard.SINGULAR):
                 mask = union(mask, constant_zero(probe, atom))
     return _where(mask, lambda: jnp.isfinite(probe[result]))
+
+
+def _inverts_infinity(eqn: JaxprEqn, probe: Probe) -> bool:
+    """Whether it may divide by a sum with a constant infinity, as in `1 / (r + diag(inf))`."""
+    name, divisor = eqn.primitive.name, eqn.invars[-1]
+    divides = name in ("div", "integer_pow", "rsqrt") and probe.hazards.is_singular(eqn)
+    return divides and probe.moving([divisor])[0] and probe.hazards.has(divisor, Hazard.INFINITE)
 
 
 def _push(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
