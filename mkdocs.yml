@@ -1,5 +1,5 @@
 site_name: treefreeze
-site_description: Say once what in a JAX pytree is trainable, down to single array elements.
+site_description: Say once what in a JAX pytree trains, down to single array elements, and how.
 strict: true
 
 theme:
@@ -48,7 +48,7 @@ nav:
       - tutorial.md
       - selecting.md
       - switching.md
-  - Five problems:
+  - Common problems:
       - how-to/hold-part-of-an-array.md
       - how-to/learn-an-index.md
       - how-to/freeze-a-submodel.md
