@@ -198,3 +198,8 @@ def test_an_injected_rate_is_restored_and_replace_changes_it(tmp_path):
     second.step()
     np.testing.assert_allclose(second.model, -1.01, rtol=1e-4)
     assert second.opt_state.inner_state[0].count == 2
+
+
+def test_lookahead_is_sent_to_a_loop_of_your_own():
+    with pytest.raises(ValueError, match="LookaheadParams"):
+        tfz.Trainer(loss, MODEL, optax.lookahead(ADAM, 2, 0.5))

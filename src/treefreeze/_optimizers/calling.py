@@ -29,6 +29,16 @@ def state_types(state: Any) -> Iterator[str]:
 
 
 def init(optimizer: Any, params: PyTree) -> Any:
+    state = _init_around_holes(optimizer, params)
+    if "LookaheadState" in state_types(state):
+        raise ValueError(
+            "optax.lookahead keeps two sets of parameters, so it needs a loop of your own. Give it "
+            "optax.LookaheadParams.init_synced(params), with the `params` from `split`."
+        )
+    return state
+
+
+def _init_around_holes(optimizer: Any, params: PyTree) -> Any:
     try:
         return optimizer.init(params)
     except (TypeError, ValueError, AttributeError) as error:
