@@ -39,8 +39,12 @@ plugins:
             merge_init_into_class: true
             members_order: source
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
-            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+              returns_multiple_items: false
+              returns_named_value: false
+            filters: ["!^_", "!^tree_", "^__call__$"]
 
 nav:
   - Home: index.md

@@ -24,11 +24,10 @@ from treefreeze._specs.selection import Selection, align, names_of, picks_of, sh
 from treefreeze._split.layout import Layout
 from treefreeze._split.rest import Rest, combine, layout_of
 from treefreeze._split.split import split_picks
-from treefreeze._trees.containers import nnx_variables
+from treefreeze._trees.containers import nnx_variables, register_with_flax
 from treefreeze._trees.flatten import PyTree, TreeDef, replaced
 from treefreeze._trees.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.serialization import register_with_flax
 
 
 @jax.tree_util.register_dataclass

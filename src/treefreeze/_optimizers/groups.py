@@ -23,9 +23,9 @@ from treefreeze._specs.spec import Spec
 from treefreeze._split.low_rank import LowRank
 from treefreeze._split.rest import Rest, layout_of
 from treefreeze._split.values import packed
+from treefreeze._trees.containers import register_with_flax
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.serialization import register_with_flax
 
 
 @jax.tree_util.register_dataclass

@@ -10,9 +10,9 @@ from treefreeze._split.planning import plan, plan_picks
 from treefreeze._split.rest import Rest
 from treefreeze._split.rule import Via, as_rules
 from treefreeze._split.values import initial_arrays
+from treefreeze._trees.containers import register_with_flax
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.outline import Outline
-from treefreeze._trees.serialization import register_with_flax
 
 
 def split(

@@ -28,7 +28,7 @@ from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
 from treefreeze._transforms.combined import call_combined
 from treefreeze._transforms.tracing import ShortTraceback
 from treefreeze._transforms.wrapper import expose_self
-from treefreeze._trees.collections import linen_collections
+from treefreeze._trees.containers import is_linen_collection
 from treefreeze._trees.flatten import PyTree, flatten
 
 _Model = TypeVar("_Model")
@@ -363,7 +363,12 @@ def _numpy_originals(given: list[Any], copies: list[Any]) -> dict[int, tuple[Any
 
 
 def _warn_of_collections(outline: Any, picks: list[Any]) -> None:
-    nodes = linen_collections(outline)
+    nodes = [
+        child
+        for parent in outline.root.walk()
+        for child in parent.children or ()
+        if is_linen_collection(child.value, child.label, parent.value)
+    ]
     if names := [quoted(n.name) for n in nodes if any(picks[p] is not False for p in n.positions)]:
         warn(
             f'`trainable` is True, so {listed(names)} will train beside "params". If only that '

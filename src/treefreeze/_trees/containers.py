@@ -3,6 +3,7 @@
 A library is looked up in `sys.modules`: if the user has not imported it, no tree holds its types.
 """
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from treefreeze._trees.leaves import is_inexact_array
 LINEN_PARAMETERS = "params"
 LINEN_STATISTICS = "batch_stats"
 _LINEN_STATE = (LINEN_STATISTICS, "cache")
+_LINEN_COLLECTIONS = ("constants", "intermediates", "perturbations")
 _EQUINOX_STATE = (eqx.nn.State, eqx.nn.StateIndex)
 
 
@@ -112,6 +114,35 @@ def is_state(value: Any, label: str | None, parent: Any) -> bool:
     if is_nnx_variable(value):
         return not issubclass(type(value), _nnx_types("Param"))
     return label in _LINEN_STATE and isinstance(parent, Mapping) and LINEN_PARAMETERS in parent
+
+
+def is_linen_collection(value: Any, label: str | None, parent: Any) -> bool:
+    """Whether `value`, found under `label` in `parent`, stands beside linen's `params`."""
+    if not all(isinstance(node, Mapping) for node in (parent, value)) or label == LINEN_PARAMETERS:
+        return False
+    is_linen = label in _LINEN_COLLECTIONS or "flax.linen" in sys.modules
+    return is_linen and isinstance(parent.get(LINEN_PARAMETERS), Mapping)
+
+
+def register_with_flax(*kinds: type) -> None:
+    """Let Flax serialise these dataclasses, as dicts of the fields that are not static."""
+    if flax := sys.modules.get("flax.serialization"):
+        for kind in kinds:
+            _register_with_flax(flax, kind)
+
+
+@functools.cache
+def _register_with_flax(flax: Any, kind: Any) -> None:
+    names = [field.name for field in dataclasses.fields(kind) if not field.metadata.get("static")]
+
+    def to_dict(node: Any) -> Any:
+        return flax.to_state_dict({name: getattr(node, name) for name in names})
+
+    def from_dict(node: Any, state: Any) -> Any:
+        fields = flax.from_state_dict({name: getattr(node, name) for name in names}, state)
+        return dataclasses.replace(node, **fields)
+
+    flax.register_serialization_state(kind, to_dict, from_dict, override=True)
 
 
 def equinox_state_of(index: Any, state: PyTree) -> PyTree:
