@@ -6,6 +6,7 @@ python benchmarks/pretrained.py --lora    # LoRA on the attention of all layers
 
 import argparse
 import sys
+import types
 from pathlib import Path
 
 import equinox as eqx
@@ -28,19 +29,19 @@ FOR_NORMS, FOR_MATRICES = optax.adam(3e-3), optax.adamw(3e-4, weight_decay=0.1)
 class Step:
     """A compiled step of `loss(params, frozen, tokens)`, which keeps its losses."""
 
-    def __init__(self, loss, params, frozen, optimizer):
+    def __init__(self, loss, params, frozen, optimizer, tokens=TOKENS):
         def step(params, state, frozen, tokens):
             value, gradients = jax.value_and_grad(loss)(params, frozen, tokens)
             updates, state = optimizer.update(gradients, state, params)
             return optax.apply_updates(params, updates), state, value
 
         self.params, self.opt_state = jax.tree.map(jnp.copy, params), optimizer.init(params)
-        self.frozen, self.losses = frozen, []
+        self.args, self.losses = (frozen, tokens), []
         jitted = jax.jit(step, donate_argnums=(0, 1))
-        self.compiled = jitted.lower(self.params, self.opt_state, frozen, TOKENS).compile()
+        self.compiled = jitted.lower(self.params, self.opt_state, *self.args).compile()
 
     def __call__(self):
-        *state, value = self.compiled(self.params, self.opt_state, self.frozen, TOKENS)
+        *state, value = self.compiled(self.params, self.opt_state, *self.args)
         self.params, self.opt_state = state
         self.losses.append(value)
         return value
@@ -58,6 +59,17 @@ class TrainerStep:
     def __call__(self):
         self.losses.append(self.trainer.step(TOKENS))
         return self.losses[-1]
+
+
+class WithFactors:
+    """Stands for the right side of `h @ weight`, and adds what a LoRA layer does."""
+
+    def __init__(self, weight, factors, scale=1):
+        self.weight, self.factors, self.scale = weight, factors, scale
+
+    def __rmatmul__(self, h):
+        change = (h @ self.factors.down) @ (self.scale * self.factors.up)
+        return h @ self.weight + change.astype(h.dtype)
 
 
 def cast(tree, dtype):
@@ -95,19 +107,13 @@ def cut_by_hand(model):
 def factors_by_hand(model, params):
     """The factors written into the layer."""
 
-    class Adapted:
-        """Stands for a weight in `h @ weight.T`."""
-
-        def __init__(self, weight, factors):
-            self.weight, self.factors, self.T = weight, factors, self
-
-        def __rmatmul__(self, h):
-            change = (h @ self.factors.down) @ self.factors.up
-            return h @ self.weight.T + change.astype(h.dtype)
-
     def layer(x, pair):
         weights, factors = pair
-        adapted = {name: Adapted(weights[name], own) for name, own in factors.items() if own}
+        adapted = {
+            name: types.SimpleNamespace(T=WithFactors(weights[name].T, own))
+            for name, own in factors.items()
+            if own
+        }
         return smollm2.layer(x, weights | adapted)
 
     def loss(params, model, tokens):
