@@ -185,3 +185,22 @@ def test_groups_survive_reselect_and_a_checkpoint(tmp_path):
 def test_wrong_arguments_get_the_right_form(given, error, message):
     with pytest.raises(error, match=message):
         tfz.groups(given)
+
+
+def test_a_mask_or_a_selection_of_the_model_reaches_low_rank_factors():
+    model = {"b": jnp.ones(2), "w": jnp.ones((2, 3, 4))}
+    rule = tfz.low_rank("w", 1, in_axis=1, key=jax.random.key(0), stacked=1)
+    params, rest = tfz.split(model, trainable=["b", "w"], via=rule)
+    ones, mask = jax.tree.map(jnp.ones_like, params), np.zeros((2, 3, 4), bool)
+
+    def rates(spec):
+        optimizer = tfz.groups([(spec, optax.scale(2.0)), (True, optax.identity())], rest)
+        updates, _ = optimizer.update(ones, optimizer.init(params))
+        return [array.reshape(2, -1)[:, 0].tolist() for array in jax.tree.leaves(updates)]
+
+    assert rates(tfz.select(model, "w")) == [[1, 1], [2, 2], [2, 2]]
+    mask[1] = True
+    assert rates({"b": True, "w": mask}) == [[2, 2], [1, 2], [1, 2]]
+    mask[0, 0] = True
+    with pytest.raises(tfz.SelectionError, match=r'some elements.*"w\.down"'):
+        rates({"b": True, "w": mask})

@@ -15,17 +15,14 @@ from treefreeze._elements.region import Block, Points, Region
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._halves.packed import Packed
 from treefreeze._optimizers.calling import Optimizer, with_extra_args
-from treefreeze._optimizers.view import Member, view_of
-from treefreeze._specs.among import resolve_among
+from treefreeze._optimizers.view import View, view_of
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._specs.resolve import concrete
 from treefreeze._specs.spec import Spec
 from treefreeze._split.low_rank import LowRank
 from treefreeze._split.rest import Rest, layout_of
 from treefreeze._split.values import packed
 from treefreeze._trees.containers import register_with_flax
 from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.outline import Outline
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +117,7 @@ def groups(
 
     def init(params: PyTree) -> Any:
         register_with_flax(Membership, Block, Points, Packed, LowRank)
-        memberships = _assign(specs, *view_of(params, layout))
+        memberships = _assign(specs, view_of(params, layout))
         shares = (membership.share(params, packed) for membership in memberships)
         states = (inner.init(share) for inner, share in zip(inners, shares, strict=True))
         return GroupsState(tuple(states), memberships)
@@ -138,11 +135,12 @@ def groups(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _assign(specs: list[Spec], view: Outline, members: list[Member]) -> tuple[Membership, ...]:
+def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
+    members = view.members
     left: dict[int, Any] = {member.position: member.pick for member in members}
     numbers, memberships = tuple(member.number for member in members), []
     for spec in specs:
-        offered = concrete(view, resolve_among(view, spec, sorted(left)))
+        offered = view.resolve(spec, sorted(left))
         picks = []
         for _, position, held in members:
             taken = intersection(left.get(position, False), offered[position])
@@ -156,7 +154,7 @@ def _assign(specs: list[Spec], view: Outline, members: list[Member]) -> tuple[Me
     if left:
         names = [
             (f"{pick.size:,} elements of " if isinstance(pick, Region) else "")
-            + quoted(view.names[position])
+            + quoted(view.outline.names[position])
             for position, pick in left.items()
         ]
         raise SelectionError(

@@ -9,9 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from treefreeze._elements.picks import Pick, packed_shape
+from treefreeze._elements.region import Region
 from treefreeze._errors import SelectionError, quoted
 from treefreeze._halves.packed import Packed
-from treefreeze._split.layout import Layout
+from treefreeze._specs.among import resolve_among
+from treefreeze._specs.resolve import concrete
+from treefreeze._specs.spec import Spec
+from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.low_rank import LowRank
 from treefreeze._split.rest import plain_leaves
 from treefreeze._trees.flatten import PyTree
@@ -46,8 +50,57 @@ class Member(NamedTuple):
     pick: Pick
 
 
-def view_of(params: PyTree, layout: Layout | None) -> tuple[Outline, list[Member]]:
-    """The model, with `.down` and `.up` under each low-rank leaf; and a member for each array."""
+class View(NamedTuple):
+    """What the specs of `groups` are resolved against.
+
+    Attributes:
+        outline: The model, with `.down` and `.up` under each low-rank leaf.
+        members: One for each array of `params`.
+        plain: If it has such leaves, the model without their factors, and its split.
+    """
+
+    outline: Outline
+    members: list[Member]
+    plain: tuple[Outline, Layout] | None = None
+
+    def resolve(self, spec: Spec, positions: list[int]) -> list[Pick]:
+        """What a spec selects of each leaf of `outline`, if it is asked about some."""
+        try:
+            return concrete(self.outline, resolve_among(self.outline, spec, positions))
+        except SelectionError as error:
+            if self.plain is None:
+                raise
+            # A mask or a `Selection` that was made for the model fits no factors.
+            model, layout = self.plain
+            wanted = set(positions)
+            asked = [member for member in self.members if member.position in wanted]
+            leaves = sorted({layout.parameters[m.number].leaf.position for m in asked})
+            try:
+                picks = concrete(model, resolve_among(model, spec, leaves))
+            except SelectionError:
+                raise error from None
+        result: list[Pick] = [False] * len(self.outline.leaves)
+        for number, position, _ in asked:
+            parameter = layout.parameters[number]
+            result[position] = _of_parameter(picks[parameter.leaf.position], parameter)
+        return result
+
+
+def _of_parameter(pick: Pick, parameter: Parameter) -> Pick:
+    """What stands in one array of `params` for `pick` of its leaf."""
+    factoring = parameter.leaf.factoring
+    if not (factoring and isinstance(pick, Region)):
+        return pick
+    if not factoring.takes_whole_matrices(pick):
+        raise SelectionError(
+            "A spec of `groups` selects only some elements of a matrix that trains through "
+            f"{quoted(parameter.name)}. Select whole matrices, or name the factors."
+        )
+    return factoring.picks(pick.shape, pick)[1 if parameter.factor == "up" else 0]
+
+
+def view_of(params: PyTree, layout: Layout | None) -> View:
+    """The view for these `params`, from `layout` or else from the split being initialised."""
     layout, arrays = (layout, None) if layout else _SPLIT.get() or (None, None)
     if layout is None:
         return _bare_view(params)
@@ -65,18 +118,21 @@ def view_of(params: PyTree, layout: Layout | None) -> tuple[Outline, list[Member
             whole = jax.ShapeDtypeStruct(parameter.full_shape, array.dtype)
             own = array if parameter.pick is True else whole
             factors.setdefault(parameter.leaf.position, []).append(own)
-    # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
-    for position in layout.adaptable():
-        leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
     leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
+    adaptable = layout.adaptable()
+    plain = (Outline(layout.structure.treedef.unflatten(leaves)), layout) if adaptable else None
+    # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
+    for position in adaptable:
+        leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
     starts = [0]
     for leaf in leaves:
         starts.append(starts[-1] + (2 if isinstance(leaf, LowRank) else 1))
     parameters = [(number, layout.parameters[number]) for number in numbers]
-    return Outline(layout.structure.treedef.unflatten(leaves)), [
+    members = [
         Member(number, starts[p.leaf.position] + (1 if p.factor == "up" else 0), p.pick)
         for number, p in parameters
     ]
+    return View(Outline(layout.structure.treedef.unflatten(leaves)), members, plain)
 
 
 def _numbers(params: PyTree, layout: Layout) -> list[int]:
@@ -115,7 +171,7 @@ class _Unknown(jax.ShapeDtypeStruct):
     shape = size = property(_refuse)  # pyright: ignore
 
 
-def _bare_view(params: PyTree) -> tuple[Outline, list[Member]]:
+def _bare_view(params: PyTree) -> View:
     # Holes count as leaves, so that a group may name what is frozen.
     outline = Outline(params, lambda x: x is None or isinstance(x, Packed | LowRank))
 
@@ -129,4 +185,4 @@ def _bare_view(params: PyTree) -> tuple[Outline, list[Member]]:
     tree = outline.treedef.unflatten(map(stand_in, outline.names, outline.leaves))
     view = Outline(tree, lambda x: x is None)
     positions = [position for position, leaf in enumerate(view.leaves) if leaf is not None]
-    return view, [Member(number, position, True) for number, position in enumerate(positions)]
+    return View(view, [Member(number, position, True) for number, position in enumerate(positions)])

@@ -157,6 +157,12 @@ class Factoring(NamedTuple):
         )
         return (*stack, inputs, self.rank), (*stack, self.rank, outputs)
 
+    def takes_whole_matrices(self, pick: Pick) -> bool:
+        """Whether `pick` is a block of the stacked axes, with all of the others."""
+        return pick is True or (
+            isinstance(pick, Block) and all(axis is None for axis in pick.axes[self.stacked :])
+        )
+
     def picks(self, shape: Shape, pick: Pick) -> list[Pick]:
         """What exists of each factor, out of those for the whole stack."""
         if not isinstance(pick, Block):
@@ -178,16 +184,13 @@ def factoring(
             f"axes {list(axes)}, each once, and is {shown}.\n  Use -1 for Equinox and PyTorch, and "
             "-2 for Flax and GPT-2."
         )
-    whole_matrices = trained is True or (
-        isinstance(trained, Block) and all(trained.axes[axis] is None for axis in axes)
-    )
-    if not whole_matrices or fingerprint(reached) != fingerprint(trained):
+    result = Factoring(index, tuple(in_axes), rule.stacked, rule.rank, rule.alpha)
+    if not result.takes_whole_matrices(trained) or fingerprint(reached) != fingerprint(trained):
         raise ValueError(
             f"{subject}: it reaches only some elements of a matrix, or only some of the layers "
             "that train.\n  Select whole matrices, alike in the rule and in `trainable`. If the "
             "first axis counts layers, pass stacked=1."
         )
-    result = Factoring(index, tuple(in_axes), rule.stacked, rule.rank, rule.alpha)
     (*_, inputs, _), (*_, outputs) = result.shapes(shape)
     if rule.rank > max(inputs, outputs):
         raise ValueError(
