@@ -287,3 +287,22 @@ def test_pack_and_fill_refuse_a_vector_in_other_units(via):
     for use in (lambda: unravel.pack(model), lambda: unravel(vector, fill=0)):
         with pytest.raises(ValueError, match=r'"w" is under'):
             use()
+
+
+@pytest.mark.parametrize("masters", [True, False])
+def test_the_gradients_of_a_narrow_tie_add_up_in_float32(masters):
+    model, tie = jnp.ones(1024, jnp.bfloat16), tfz.tied(True, scalar=True)
+    params, rest = tfz.split(model, via=tie, masters=masters)
+    assert jax.grad(tfz.combined(jnp.sum))(params, rest).values.tolist() == [1024]
+
+
+@pytest.mark.parametrize("scalar", [True, False])
+def test_a_wider_follower_holds_its_leaders_value_and_not_the_master(scalar):
+    model = {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(2)}
+    params, rest = tfz.split(model, via=tfz.tied("a", "b", scalar=scalar))
+    assert_same_bits(tfz.combine(jax.tree.map(lambda x: x + 1e-3, params), rest), model)
+
+
+def test_bounds_may_exceed_the_range_of_a_narrow_leaf():
+    _, rest = tfz.split(jnp.zeros(1, jnp.float16), via=tfz.bounded(True, -1e9, 1e9))
+    assert [side.item() for side in rest.bounds] == [-65504, 65504]

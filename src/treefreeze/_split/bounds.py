@@ -125,10 +125,11 @@ def onto_limits(
     if any(map(is_traced, (values, low, high))):
         return values
     start, least, most = (on_host(array).astype(float) for array in (values, low, high))
-    below, above = (
-        np.nextafter(limit.astype(dtype), np.asarray(outward, dtype)).astype(float)
-        for limit, outward in ((least, -np.inf), (most, np.inf))
-    )
+    with np.errstate(over="ignore"):
+        below, above = (
+            np.nextafter(limit.astype(dtype), np.asarray(outward, dtype)).astype(float)
+            for limit, outward in ((least, -np.inf), (most, np.inf))
+        )
     wrong = np.asarray(np.isnan(start) | (start < below) | (start > above) | (least > most))
     wrong &= np.isfinite(least) | np.isfinite(most)
     if wrong.any():

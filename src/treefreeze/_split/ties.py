@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,11 +79,13 @@ class Sources(NamedTuple):
     positions: tuple[int, ...]
     index: Any
 
-    def read(self, free: dict[int, Any], dtype: Any) -> Any:
+    def read(self, free: Mapping[int, Any], dtype: Any) -> Any:
         if self.index is None:
             return free[self.positions[0]]
-        joined = jnp.concatenate([as_vector(free[p]).astype(dtype) for p in self.positions])
-        return joined[self.index]
+        # The gradients of many followers add up here, and in bfloat16 a sum of ones stops at 256.
+        wide = jnp.float32 if jnp.finfo(dtype).bits < 32 else dtype
+        joined = jnp.concatenate([as_vector(free[p]).astype(wide) for p in self.positions])
+        return joined[self.index].astype(dtype)
 
 
 class Ties:

@@ -1,5 +1,6 @@
 """From a model's leaves to the arrays of `params`, and back."""
 
+import collections
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -138,6 +139,32 @@ def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
     return limits
 
 
+def within_limits(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
+    """The arrays of `params`, which it checks against their bounds as it would a model's."""
+    limits, result = limits_of(layout), []
+    for (leaf, _, name, shape, free), values in zip(layout.parameters, arrays, strict=True):
+        if leaf.position in limits:
+            low, high = limits[leaf.position]
+            values = bounds.onto_limits(values, low, high, name, shape, _dtype(leaf), free)
+        result.append(values)
+    return result
+
+
+def misfit_of_maps(layout: Layout, arrays: Sequence[Any], leaves: Sequence[Any]) -> str | None:
+    """The name of a leaf to whose values its maps do not take the arrays of `params`, if any."""
+    mapped = [leaf for leaf in layout.trained if leaf.mappings]
+    values = trained_values(layout, arrays) if mapped else {}
+    for leaf in mapped:
+        found, wanted = (
+            on_host(x).astype(complex)
+            for x in (values[leaf.position], take(leaf.pick, leaves[leaf.position]))
+        )
+        tolerance = max(1e-4, 2 * float(jnp.finfo(leaf.dtype).eps))
+        if not np.allclose(found, wanted, tolerance, tolerance * abs(wanted).max(initial=0), True):
+            return layout.names[leaf.position]
+    return None
+
+
 def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
     """By position, each trained leaf's packed values in its own dtype, or its two factors."""
     free: dict[int, Any] = {}
@@ -146,10 +173,19 @@ def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
         if parameter.factor == "up":
             array = free[leaf.position], array
         free[leaf.position] = maps.to_model(layout.rules, leaf.mappings, array)
-    values = {}
+    values, dtypes = {}, {leaf.position: _dtype(leaf) for leaf in layout.trained}
     for leaf in layout.trained:
-        dtype = _dtype(leaf)
-        own = leaf.sources.read(free, dtype) if leaf.sources else free[leaf.position]
+        dtype = dtypes[leaf.position]
+        if leaf.sources:
+            # A follower of another dtype gets its leader's value, and not that one's master.
+            rounded = {
+                p: jnp.asarray(free[p]).astype(dtypes[p])
+                for p in leaf.sources.positions
+                if dtypes[p] != dtype
+            }
+            own = leaf.sources.read(collections.ChainMap(rounded, free), dtype)
+        else:
+            own = free[leaf.position]
         if not leaf.factoring and jnp.result_type(own) != dtype:
             own = jnp.asarray(own).astype(dtype)
         values[leaf.position] = own
