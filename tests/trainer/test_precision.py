@@ -108,3 +108,12 @@ def test_an_error_in_the_loss_shows_few_of_our_frames(through):
         getattr(trainer, through)(*arguments[through])
     assert sum("treefreeze" in entry.path.parts for entry in caught.traceback) <= 5
     assert caught.traceback[-1].name == "loss"
+
+
+def test_a_frozen_float64_array_may_join_outside_x64():
+    with jax.enable_x64():
+        model = {"a": jnp.ones(1, jnp.float32), "b": jnp.full(2, 1 + 2**-40)}
+        trainer = tfz.Trainer(lambda m: m["b"].sum(), model, optax.sgd(0.25), trainable="a")
+    trainer.reselect(trainable=tfz.index[0])
+    trainer.step()
+    assert_same_bits(trainer.model["b"], np.array([0.75, 1]) + 2**-40)

@@ -147,3 +147,11 @@ def test_the_check_needs_no_memory_for_a_second_model():
     memory = trainer.lower(jnp.ones((8, 512))).compile().memory_analysis()
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
     assert memory.temp_size_in_bytes < 1.5 * sum(w.nbytes for w in model)  # the gradient is one
+
+
+def test_debug_nans_names_the_operation_in_a_loss_without_data():
+    trainer = tfz.Trainer(lambda x: jnp.sqrt(x), jnp.ones(()), optax.sgd(4.0))
+    with jax.debug_nans(True):
+        assert trainer.fit(steps=1, progress=False).tolist() == [1]
+        with pytest.raises((FloatingPointError, RuntimeError), match="encountered in sqrt"):
+            trainer.step()

@@ -66,6 +66,35 @@ def test_bounds_with_a_line_search_are_refused():
         tfz.Trainer(jnp.sum, {"x": 1.0}, optax.lbfgs(), via=tfz.bounded("x", 0))
 
 
+def test_reselect_refuses_bounds_with_a_line_search_too():
+    trainer = tfz.Trainer(jnp.sum, {"x": 1.0}, optax.lbfgs())
+    with pytest.raises(ValueError, match="line search"):
+        trainer.reselect(via=tfz.bounded("x", 0))
+
+
+def test_new_params_must_be_inside_their_bounds():
+    trainer = tfz.Trainer(jnp.sum, {"x": jnp.ones(2)}, optax.sgd(1.0), via=tfz.bounded("x", 0, 2))
+    with pytest.raises(ValueError, match=r'"x\[1\]" starts at 5, outside'):
+        trainer.replace(params={"x": jnp.array([2.0, 5.0])})
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(jnp.float32, 100.0), (jnp.float16, 12.0)])
+def test_a_step_is_refused_if_a_map_would_overflow(dtype, rate):
+    rule = tfz.mapped(True, jnp.exp, jnp.log)
+    trainer = tfz.Trainer(lambda x: -x, jnp.ones((), dtype), optax.sgd(rate), via=rule)
+    with pytest.warns(RuntimeWarning, match="step 1 was not applied"):
+        trainer.fit(steps=2, progress=False)
+    assert trainer.model == 1
+
+
+def test_reselect_refuses_part_of_a_leaf_whose_map_mixes_elements():
+    rule = tfz.mapped("p", jax.nn.softmax, jnp.log)
+    trainer = tfz.Trainer(jnp.sum, {"p": jnp.full(4, 0.25)}, optax.sgd(1.0), via=rule)
+    with pytest.raises(ValueError, match=r'"p".*mixes elements'):
+        trainer.reselect(trainable=tfz.index[:2])
+    assert trainer.model["p"].tolist() == [0.25] * 4
+
+
 def test_a_tie_of_mapped_values_takes_the_sum_of_their_gradients():
     via = [tfz.tied("a", "b"), tfz.mapped("a", jnp.exp, jnp.log)]
     trainer = tfz.Trainer(
@@ -123,6 +152,18 @@ def test_more_layers_of_a_stack_join_with_factors_of_their_own():
     for each, steps in (trainer, 2), (last, 4), (middle, 2):
         each.fit(steps=steps, progress=False)
     assert_close(trainer.model, jnp.stack([jnp.ones((4, 2)), middle.model[1], last.model[2]]))
+
+
+def test_experts_that_join_late_need_not_form_a_block():
+    rule = tfz.low_rank(True, 1, in_axis=2, key=KEY, stacked=2)
+    model, first = jnp.ones((2, 2, 3, 2)), tfz.index[0, 0]
+    trainer = tfz.Trainer(jnp.sum, model, optax.adam(0.125), trainable=first, via=rule)
+    trainer.step()
+    trainer.reselect(trainable=tfz.is_parameter)
+    trainer.step()
+    # Under a constant gradient, each of Adam's steps is as long as its rate.
+    moved = abs(trainer.params.up[:, :, 0, 0])
+    np.testing.assert_allclose(moved, [[0.25, 0.125], [0.125, 0.125]], rtol=1e-4)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -181,6 +181,31 @@ def test_what_does_not_fit_is_refused_and_nothing_changes(change, message):
     np.testing.assert_allclose(trainer.model["bias"], 0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "change", [lambda t: t.reselect(), lambda t: t.replace(optimizer=optax.adam(1.0))]
+)
+def test_moments_that_were_given_before_the_first_step_are_kept(change):
+    trainer = make()
+    trainer.replace(opt_state=jax.tree.map(jnp.ones_like, trainer.opt_state))
+    change(trainer)
+    assert trainer.opt_state[0].mu["bias"].tolist() == [1, 1]
+
+
+def test_an_optimiser_with_parameters_of_its_own_does_not_silently_undo_new_ones():
+    trainer = tfz.Trainer(jnp.sum, jnp.zeros(2), optax.contrib.schedule_free_sgd(0.25))
+    trainer.replace(model=jnp.full(2, 3.0))
+    trainer.step()
+    assert_close(trainer.model, jnp.full(2, 2.75))
+    with pytest.warns(UserWarning, match=r"ScheduleFreeState\.z.*opt_state="):
+        trainer.replace(params=jnp.zeros(2))
+
+
+@pytest.mark.parametrize("every", [0, 1.5])
+def test_callbacks_come_after_a_whole_number_of_steps(every):
+    with pytest.raises((TypeError, ValueError), match="every"):
+        make().fit(steps=2, callback=print, every=every)
+
+
 def test_under_low_rank_a_new_model_points_to_params():
     trainer = make(trainable="table", via=tfz.low_rank("table", 1, in_axis=0, key=KEY))
     with pytest.raises(ValueError, match=r'(?s)"table".*params='):

@@ -17,6 +17,8 @@ from treefreeze._trees.leaves import on_host
 
 # These read their learning rate's schedule from the count that corrects their moments.
 _SELF_SCHEDULED = {"MadgradState"}
+# The fields in which Optax's optimisers keep the first parameters, or a sequence of their own.
+_COPIES = {"init_params", "init_particles", "params0", "x0", "z"}
 
 
 class Memory(NamedTuple):
@@ -115,6 +117,12 @@ def to_optimizer(old: Memory, new: Memory) -> Memory:
         for members, lags in old.cohorts
     ]
     return with_cohorts(Memory(treedef.unflatten(leaves), new.slots), cohorts)
+
+
+def copies_of_parameters(memory: Memory) -> list[str]:
+    """The names of the fields that go stale when the parameters are replaced."""
+    slots = (slot for slot in memory.slots if slot.parameter and slot.field in _COPIES)
+    return sorted({f"{slot.owner_type}.{slot.field}" for slot in slots})
 
 
 def with_cohorts(memory: Memory, cohorts: Sequence[Cohort]) -> Memory:

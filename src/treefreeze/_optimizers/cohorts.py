@@ -68,9 +68,12 @@ def update(
 
 def _among(members: Any, parameter: Parameter, picks: Sequence[Pick]) -> Any:
     """Which elements of a packed array are `members`."""
+    inside = as_mask(members)
     if factoring := parameter.leaf.factoring:
-        members = factoring.picks(members.shape, members)[1 if parameter.factor == "up" else 0]
-    inside = jnp.broadcast_to(as_mask(members), parameter.full_shape)
+        # Whole matrices join a cohort, so the first element of each speaks for its factors.
+        first = (0,) * (len(members.shape) - factoring.stacked)
+        inside = inside[(..., *first, None, None)]
+    inside = jnp.broadcast_to(inside, parameter.full_shape)
     for pick in picks:
         inside = take(pick, inside)
     return inside

@@ -7,14 +7,14 @@ from typing import Any
 from treefreeze._elements.picks import (
     Pick,
 )
-from treefreeze._errors import listed, quoted
+from treefreeze._errors import listed, quoted, warn
 from treefreeze._optimizers import calling, carry
 from treefreeze._optimizers.carry import Memory
 from treefreeze._optimizers.cohorts import Cohort
 from treefreeze._optimizers.slots import slots_of
 from treefreeze._optimizers.view import initialising
 from treefreeze._split.layout import Layout
-from treefreeze._split.values import limits_of
+from treefreeze._split.values import limits_of, within_limits
 from treefreeze._trainer.placement import placed_like, snapshot
 from treefreeze._trees import containers
 from treefreeze._trees.flatten import PyTree
@@ -42,6 +42,7 @@ class Contents:
         altered: By position, the kept elements that may differ from the first model's.
         steps: How many steps were asked for.
         skipped: How many of them were not applied.
+        has_given_opt_state: Whether the user has replaced the optimiser's state.
     """
 
     optimizer: Any
@@ -53,6 +54,12 @@ class Contents:
     altered: dict[int, Pick] = dataclasses.field(default_factory=dict)
     steps: int = 0
     skipped: int = 0
+    has_given_opt_state: bool = False
+
+    @property
+    def remembers(self) -> bool:
+        """Whether the optimiser's state may hold more than `init` would give again."""
+        return self.steps > 0 or self.has_given_opt_state
 
     def memory(self) -> Memory:
         slots = slots_of(self.optimizer, self.opt_state, self.layout, self.arrays)
@@ -65,7 +72,7 @@ class Contents:
         """The same, with the optimiser's initial state."""
         with initialising(self.layout, self.arrays):
             opt_state = calling.init(self.optimizer, self.layout.as_params(self.arrays))
-        _check_line_search(self.layout, opt_state)
+        check_line_search(self.layout, opt_state)
         return dataclasses.replace(self, opt_state=opt_state, cohorts=())
 
 
@@ -87,7 +94,7 @@ def in_nnx_objects(outline: Outline) -> set[int]:
     return {position for node in objects for position in node.positions}
 
 
-def _check_line_search(layout: Layout, opt_state: Any) -> None:
+def check_line_search(layout: Layout, opt_state: Any) -> None:
     searches = any("Linesearch" in name for name in calling.state_types(opt_state))
     if searches and (names := [quoted(layout.names[p]) for p in limits_of(layout)]):
         raise ValueError(
@@ -104,8 +111,22 @@ def with_snapshots(layout: Layout, trusted: Sequence[Any] = ()) -> Layout:
 
 
 def with_params(old: Contents, params: PyTree) -> Contents:
-    arrays = old.layout.arrays_of(params)
-    return dataclasses.replace(old, arrays=list(map(placed_like, old.arrays, arrays)))
+    arrays = list(map(placed_like, old.arrays, old.layout.arrays_of(params)))
+    return dataclasses.replace(old, arrays=within_limits(old.layout, arrays))
+
+
+def after_new_values(new: Contents) -> Contents:
+    """Deal with an optimiser that has its own copy of the values that were replaced."""
+    copies = carry.copies_of_parameters(new.memory())
+    if copies and not new.remembers:
+        return new.restarted()
+    if copies:
+        warn(
+            f"The optimiser keeps parameters of its own in {listed(copies)}, which may pull the "
+            "new values back to the old. To start it afresh, pass "
+            "opt_state=optimizer.init(params) to `replace` too."
+        )
+    return new
 
 
 def with_optimizer(old: Contents, optimizer: Any, quietly: bool) -> Contents:
@@ -123,5 +144,6 @@ def with_opt_state(old: Contents, opt_state: Any, cohorts: Sequence[Cohort]) -> 
                 f"{describe(was)}. Start from `trainer.opt_state`."
             )
     leaves = map(placed_like, map(as_strong_array, outline.leaves), found)
-    new = dataclasses.replace(old, opt_state=outline.treedef.unflatten(leaves))
+    opt_state = outline.treedef.unflatten(leaves)
+    new = dataclasses.replace(old, opt_state=opt_state, has_given_opt_state=True)
     return new.remembering(carry.with_cohorts(new.memory(), cohorts))

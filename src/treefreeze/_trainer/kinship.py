@@ -8,18 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from treefreeze._elements.picks import take
 from treefreeze._errors import listed, quoted
 from treefreeze._optimizers.calling import state_types
 from treefreeze._split.layout import Layout
 from treefreeze._split.low_rank import LowRankRule
 from treefreeze._split.rule import kind_of, reach_of
 from treefreeze._split.ties import TiedRule
-from treefreeze._split.values import trained_values
-from treefreeze._trees.leaves import on_host
+from treefreeze._split.values import misfit_of_maps
 
 # These have the same type of state, but mean different things by it.
 _ADAM_FAMILY = {"scale_by_adam", "scale_by_adamax", "scale_by_radam", "scale_by_yogi"}
@@ -90,18 +87,8 @@ def check_rules(file: Any, saved: Any, layout: Layout) -> None:
 
 def check_maps(file: Any, layout: Layout, arrays: Sequence[Any], model: Sequence[Any]) -> None:
     """Refuse maps that do not take the saved free numbers to the saved model."""
-    values = trained_values(layout, arrays)
-    for leaf in layout.trained:
-        if leaf.mappings:
-            found, saved = (
-                on_host(x).astype(complex)
-                for x in (values[leaf.position], take(leaf.pick, model[leaf.position]))
-            )
-            tolerance = max(1e-4, 2 * float(jnp.finfo(leaf.dtype).eps))
-            if not np.allclose(
-                found, saved, tolerance, tolerance * abs(saved).max(initial=0), True
-            ):
-                raise ValueError(
-                    f'"{file}" was saved under another `mapped` for '
-                    f"{quoted(layout.names[leaf.position])}.\n  Give the trainer the same `via`."
-                )
+    if (name := misfit_of_maps(layout, arrays, model)) is not None:
+        raise ValueError(
+            f'"{file}" was saved under another `mapped` for {quoted(name)}.\n  Give the trainer '
+            "the same `via`."
+        )

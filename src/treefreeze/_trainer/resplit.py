@@ -26,8 +26,13 @@ from treefreeze._split.layout import Layout, Trained
 from treefreeze._split.planning import plan
 from treefreeze._split.rest import plain_leaves
 from treefreeze._split.rule import Rule, reach_of
-from treefreeze._split.values import initial_arrays
-from treefreeze._trainer.contents import Contents, outline_to_train, with_snapshots
+from treefreeze._split.values import initial_arrays, misfit_of_maps
+from treefreeze._trainer.contents import (
+    Contents,
+    check_line_search,
+    outline_to_train,
+    with_snapshots,
+)
 from treefreeze._trainer.placement import placed_like
 from treefreeze._trees.flatten import PyTree
 from treefreeze._trees.leaves import (
@@ -60,13 +65,19 @@ def reselected(
         if parameter.leaf.position in staying:
             picks, values = held[parameter.key]
             arrays[i] = repack(parameter.full_shape, picks, values, [parameter.pick], arrays[i])
+    if (name := misfit_of_maps(layout, arrays, outline.leaves)) is not None:
+        raise ValueError(
+            f"The new selection would change the values of {quoted(name)}, because the function of "
+            "its `mapped` mixes elements. Train or freeze that leaf whole."
+        )
     layout, altered = _unmerged(old, layout, staying)
     new = dataclasses.replace(old, layout=layout, arrays=arrays, altered=altered)
     free = {p.leaf.position: p.leaf.free for p in layout.parameters}
     if _all_stay(before, free, staying):
+        check_line_search(layout, new.opt_state)
         return new
     new = new.restarted()
-    if not old.steps:
+    if not old.remembers:
         return new
     return new.remembering(carry.to_selection(old.memory(), new.memory(), staying, free, fresh))
 

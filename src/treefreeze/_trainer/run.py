@@ -26,7 +26,7 @@ from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import home_of, placed
 from treefreeze._trainer.step import Step, Stepped, places_of_kept
 from treefreeze._transforms.arguments import Call
-from treefreeze._trees.leaves import is_staging, is_traced
+from treefreeze._trees.leaves import is_inexact_array, is_staging, is_traced
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
 _LOST = (
@@ -193,6 +193,11 @@ class Run:
         )
 
     def _repeatedly(self, count: int | None, program: CompiledStep, _: Any) -> Any:
+        if jax.config.jax_debug_nans:  # pyright: ignore[reportAttributeAccessIssue]
+            # JAX cannot look inside a loop for the operation that made a NaN.
+            result = self._once(program, ())
+            loss = result[0] if self.objective.has_aux else result
+            return result, None if count is None else jax.device_get(loss)[None]
         limit = _on_device(count or 1, self._home)
         last, losses, done = program.repeatedly(
             self._stored, self._bundling, self._anchors, self._fixed, limit
@@ -304,7 +309,10 @@ class _LockIn64Bits:
 
 
 def _needs_64_bits(contents: Contents) -> bool:
-    return any(array.dtype in (np.float64, np.complex128) for array in contents.arrays)
+    # A frozen array counts too, since a step reads it and `reselect` may come to train it.
+    arrays = filter(is_inexact_array, (*contents.arrays, *contents.layout.kept))
+    wide = np.float64, np.complex128
+    return any(jax.dtypes.canonicalize_dtype(array.dtype) in wide for array in arrays)
 
 
 @functools.lru_cache(64)

@@ -14,7 +14,8 @@ from treefreeze._halves.updates import apply_updates
 from treefreeze._jit.staging import flatten_result
 from treefreeze._optimizers import calling, cohorts
 from treefreeze._optimizers.slots import Content, Slot, slots_of
-from treefreeze._split.layout import Layout
+from treefreeze._split import maps
+from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.rest import Rest, layout_of
 from treefreeze._split.values import limits_of
 from treefreeze._trainer.bundles import Bundling
@@ -187,8 +188,13 @@ class Step:
 
         slots = slots_of(self.optimizer, opt_state, layout, arrays) if self.cohorts else []
         results = cohorts.update(optimize, moments, self.cohorts, slots, parameters)
-        arrays, limits = apply_updates(arrays, results[: len(arrays)]), limits_of(layout)
+        before, limits = arrays, limits_of(layout)
+        arrays = apply_updates(before, results[: len(before)])
         for i, parameter in enumerate(parameters):
+            if parameter.leaf.mappings:
+                # The guard sees the free numbers, which stay finite where `exp` overflows.
+                was, now = (_is_finite_in_model(layout, parameter, x[i]) for x in (before, arrays))
+                arrays[i] = jnp.where(was & ~now, jnp.nan, arrays[i])
             if parameter.leaf.position in limits:
                 # Clipping would hide an infinite step from the guard.
                 clipped = jnp.clip(arrays[i], *limits[parameter.leaf.position])
@@ -208,6 +214,11 @@ def _overwritten(array: Any, change: Any, dtype: Any) -> Any:
         return array
     seen = array.astype(jax.dtypes.canonicalize_dtype(dtype))
     return jnp.where(change.astype(seen.dtype) == seen, array, change.astype(array.dtype))
+
+
+def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Any) -> Any:
+    values = maps.to_model(layout.rules, parameter.leaf.mappings, array)
+    return abs(values) <= float(jnp.finfo(jax.dtypes.canonicalize_dtype(parameter.leaf.dtype)).max)
 
 
 def _check_results(layout: Layout, updates: list[Any], before: Any, after: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -223,8 +224,8 @@ class Trainer(Generic[_Model]):
             raise TypeError(
                 f"`callback` must be a function of (trainer, result), not {callback!r}."
             )
-        if every < 1:
-            raise ValueError(f"`every` is a number of steps, so at least 1, and is {every}.")
+        if not isinstance(every, numbers.Integral) or every < 1:
+            raise ValueError(f"`every` is a whole number of steps, at least 1, and is {every!r}.")
         bound = None if callback is None else functools.partial(callback, self)
         with ShortTraceback():
             return loop.fit(self._run, batches, steps, progress, bound, every)
@@ -260,7 +261,7 @@ class Trainer(Generic[_Model]):
         Args:
             model: A model with the same names and shapes, such as a pruned one. An element that
                 is unchanged keeps its master. Under `low_rank`, pass `params` instead.
-            params: A tree like `trainer.params`.
+            params: A tree like `trainer.params`, inside any bounds.
             optimizer: Another optimiser, such as one with a new learning rate. Each state in its
                 chain is kept if the old one had a state of that type and those shapes. Injected
                 hyperparameters are the new one's. Moments that are lost get a warning.
@@ -280,8 +281,10 @@ class Trainer(Generic[_Model]):
                 new = contents.with_params(new, params)
             if optimizer is not None:
                 new = contents.with_optimizer(
-                    new, with_extra_args(optimizer), opt_state is not None or not old.steps
+                    new, with_extra_args(optimizer), opt_state is not None or not old.remembers
                 )
+            if opt_state is None and (model is not None or params is not None):
+                new = contents.after_new_values(new)
             if opt_state is not None:
                 new = contents.with_opt_state(new, opt_state, old.cohorts)
             if state is not None:
