@@ -73,7 +73,7 @@ def draw(file: str, image: np.ndarray, start: dict, fitted: dict) -> None:
     misses.plot(*errors(start).T[::-1], "o", fillstyle="none", label="brightest pixel")
     misses.plot(*errors(fitted).T[::-1], "+", color="tab:orange", label="fitted")
     misses.set(title="Error of each position", xlabel="columns", ylabel="rows", aspect="equal")
-    misses.set(xlim=(-0.7, 0.7), ylim=(0.7, -0.7))
+    misses.set(xlim=(-0.7, 0.7), ylim=(0.7, -0.7), xticks=[-0.5, 0, 0.5], yticks=[-0.5, 0, 0.5])
     misses.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower right", ncols=3, frameon=False)
     figure.savefig(file, dpi=110)
