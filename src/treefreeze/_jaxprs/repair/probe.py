@@ -189,7 +189,11 @@ class Probe:
             results = self._compute(eqn, [self._read(operand) for operand in eqn.invars])
             self._values.update(zip(eqn.outvars, results, strict=True))
         aval: Any = atom.aval
-        return jnp.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else self._read(atom)
+        value = self._read(atom)
+        if isinstance(value, jax.Array) or not is_plain_array(atom):
+            return value
+        # A literal or a NumPy constant comes in a type of JAX's own, which lacks some operators.
+        return value if aval.dtype == jax.dtypes.float0 else jnp.asarray(value, aval.dtype)
 
     def _compute(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         """An equation's results as differentiation gives them, so that ties fall as in JAX."""
