@@ -94,7 +94,10 @@ def within(outer: Pick, inner: Pick) -> Pick:
     """Where the elements of `inner`, which are all in `outer`, stand in its packed form."""
     if not isinstance(outer, Region) or not isinstance(inner, Region):
         return inner
-    outer, inner = outer.on_host(), inner.on_host()
+    return _region_within(outer.on_host(), inner.on_host())
+
+
+def _region_within(outer: Region, inner: Region) -> Pick:
     if isinstance(outer, Block) and isinstance(inner, Block):
         lines = (
             np.arange(n) if own is None else own if all_ is None else np.searchsorted(all_, own)

@@ -18,7 +18,7 @@ import safetensors.numpy
 from treefreeze._errors import printable, quoted
 from treefreeze._files import tensors
 from treefreeze._files.atomic import replacing
-from treefreeze._files.reader import Reader
+from treefreeze._files.reader import TensorReader
 from treefreeze._files.reader import damaged as damaged
 
 File: TypeAlias = str | os.PathLike[str]
@@ -78,7 +78,7 @@ class Archive:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self._reader = reader = Reader(as_path(file))
+        self._reader = reader = TensorReader(as_path(file))
         own = (_VERSION, _TYPES, _CHECKSUM)
         is_plain = not reader.metadata.keys() & own
         try:

@@ -40,7 +40,7 @@ class PendingRead(NamedTuple):
         if (abstract := stored.peek()) is None:
             stored.read()  # raises, and names the dtype
         leaf = numeric(leaf)
-        if cast and tensors.can_cast(abstract, leaf):
+        if cast and abstract is not None and tensors.can_cast(abstract, leaf):
             dtype = tensors.native(leaf.dtype)
             return cls(name, stored, dtype, jax.ShapeDtypeStruct(abstract.shape, dtype))
         return cls(name, stored, None, abstract)

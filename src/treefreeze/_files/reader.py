@@ -29,7 +29,7 @@ _FOREIGN = {
 }
 
 
-class Reader:
+class TensorReader:
     """An open safetensors file. It stays the same file even if another takes its name.
 
     Attributes:

@@ -63,7 +63,7 @@ def soft_take(
         >>> print(tfz.soft_take(image, (0.5, 0.25), axis=(0, 1), kernel="linear"))
         5.0
     """
-    return _apply(windows.take, array, index, axis, width, exact, kernel, mode)
+    return _apply(windows.sample, array, index, axis, width, exact, kernel, mode)
 
 
 def soft_set(
@@ -147,7 +147,7 @@ def soft_add(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class _SoftOptions:
     """What a call compiles for. `radii` is `None` if a width is traced."""
 
     operation: Callable[..., Any]
@@ -190,13 +190,13 @@ def _apply(
             max(1, math.ceil(min(float(each) * kernels.reach(real), array.shape[along])))
             for each, along in zip(widths, axes, strict=True)
         )
-    options = _Options(operation, axes, radii, bool(exact), kernel == "linear", mode == "drop")
+    options = _SoftOptions(operation, axes, radii, bool(exact), kernel == "linear", mode == "drop")
     widths = [jnp.asarray(each).astype(real) for each in widths]
     return _run(options, array.astype(working), index, widths, values).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(options: _Options, array: Any, index: Any, widths: Any, values: Any) -> Any:
+def _run(options: _SoftOptions, array: Any, index: Any, widths: Any, values: Any) -> Any:
     axes, drop, real = options.axes, options.drop, widths[0].dtype
     lengths, shape = [array.shape[axis] for axis in axes], index[0].shape
     index = tuple(each.ravel() for each in index)
@@ -209,7 +209,7 @@ def _run(options: _Options, array: Any, index: Any, widths: Any, values: Any) ->
         def taps(index: Any) -> list[kernels.Taps]:
             return list(map(kernel, index, lengths, [drop] * len(axes), *settings))
 
-        points = windows.Points(axes, index, taps, kinked=kernel is kernels.linear)
+        points = windows.SoftPoints(axes, index, taps, kinked=kernel is kernels.linear)
         return options.operation(array, points, *values)
 
     if options.linear:

@@ -16,7 +16,7 @@ BATCH_ELEMENTS = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
-class Points:
+class SoftPoints:
     """Positions in an array, and the kernel that spreads them.
 
     Attributes:
@@ -37,19 +37,19 @@ def points_axis(axes: Sequence[int]) -> int:
     return min(axes) if max(axes) - min(axes) < len(axes) else 0
 
 
-def take(array: Any, points: Points) -> Any:
+def sample(array: Any, points: SoftPoints) -> Any:
     """The weighted sum around each point. The points are the first axis, here and in `value`."""
     return _in_batches(lambda _, window: (None, window.read(array)), None, array, points)[1]
 
 
-def add(array: Any, points: Points, value: Any) -> Any:
+def add(array: Any, points: SoftPoints, value: Any) -> Any:
     def step(total: Any, window: _Window, value: Any) -> tuple[Any, None]:
         return window.add(total, value), None
 
     return _in_batches(step, array, array, points, value)[0]
 
 
-def overwrite(array: Any, points: Points, value: Any) -> Any:
+def overwrite(array: Any, points: SoftPoints, value: Any) -> Any:
     def step(totals: Any, window: _Window, value: Any) -> tuple[Any, None]:
         written, weight, squares = totals
         return (window.add(written, value), window.tally(weight, 1), window.tally(squares, 2)), None
@@ -68,7 +68,7 @@ def overwrite(array: Any, points: Points, value: Any) -> Any:
 class _Window:
     """The elements around some points, as an array of shape `(points, *taps, *other axes)`."""
 
-    def __init__(self, points: Points, index: Sequence[Any], ndim: int) -> None:
+    def __init__(self, points: SoftPoints, index: Sequence[Any], ndim: int) -> None:
         taps, count = points.kernel(index), len(points.axes)
 
         def crossed(factor: Any, i: int) -> Any:
@@ -106,7 +106,7 @@ def _weigh(weights: Any, values: Any, kinked: bool) -> Any:
 
 
 def _in_batches(
-    step: Callable[..., tuple[Any, Any]], carry: Any, array: Any, points: Points, *values: Any
+    step: Callable[..., tuple[Any, Any]], carry: Any, array: Any, points: SoftPoints, *values: Any
 ) -> tuple[Any, Any]:
     """Like `scan` over the points, with `step(carry, window, *values)` taking many at once."""
 

@@ -48,10 +48,10 @@ def as_spec(value: SpecLike) -> Spec:
         return value
     if isinstance(value, _PATTERNS):
         return path(value)
-    if type(value) in (list, tuple, set, frozenset) and all(
-        isinstance(v, _PATTERNS) for v in value
-    ):
-        return path(*(sorted(value, key=str) if isinstance(value, set | frozenset) else value))
+    if type(value) in (list, tuple, set, frozenset):
+        items: Any = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        if all(isinstance(item, _PATTERNS) for item in items):
+            return path(*items)
     if value is None or _is_predicate(value) or children(value) is None:
         return _simple(value, "")
     return Prefix(

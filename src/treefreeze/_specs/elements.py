@@ -18,7 +18,7 @@ from treefreeze._trees.flatten import flatten
 from treefreeze._trees.leaves import Shape, describe, is_array, is_traced
 
 
-class _Misfit(Exception):
+class _DoesNotApply(Exception):
     """The spec cannot apply to a leaf. The text says why."""
 
 
@@ -39,7 +39,7 @@ class _Elements(Spec):
                 pick = (
                     self._pick_in(tuple(leaf.shape), query, position) if is_array(leaf) else False
                 )
-            except _Misfit as misfit:
+            except _DoesNotApply as misfit:
                 raise SelectionError(
                     f"{self!r} does not fit {quoted(query.outline.names[position])}, of shape "
                     f"{tuple(leaf.shape)}: {misfit}.\n  To apply it to some leaves only, write "
@@ -81,7 +81,7 @@ class _ByIndex(_Elements):
         try:
             return Grid.from_index(shape, self.source)
         except (IndexError, TypeError, ValueError) as error:
-            raise _Misfit(str(error).rstrip(". ")) from None
+            raise _DoesNotApply(str(error).rstrip(". ")) from None
 
     def __repr__(self) -> str:
         return f"index[{', '.join(map(_show_index, self.source)) or '()'}]"
@@ -136,13 +136,13 @@ class _ByMask(_Elements):
         )
         found: Any = found if is_traced(found) else np.asarray(found)
         if found.dtype != np.bool_:
-            raise _Misfit(
+            raise _DoesNotApply(
                 f"the mask, of shape {found.shape}, is {found.dtype} and must be boolean, "
                 "such as `m != 0`"
             )
         pairs = zip(found.shape[::-1], shape[::-1], strict=False)
         if found.ndim > len(shape) or any(own not in (1, full) for own, full in pairs):
-            raise _Misfit(f"a mask of shape {found.shape} does not broadcast to it")
+            raise _DoesNotApply(f"a mask of shape {found.shape} does not broadcast to it")
         if is_traced(found):
             return found.reshape((1,) * (len(shape) - found.ndim) + found.shape)
         return Grid.from_mask(shape, np.asarray(found))

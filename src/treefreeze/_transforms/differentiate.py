@@ -47,7 +47,7 @@ class _SplitCall:
         model, *self._args = args
         self._fun, self._options, self._is_gradient = fun, options, is_gradient
         self._outline = outline = Outline(model)
-        picks = resolve_trainable(outline, options.trainable, options.frozen)
+        picks: list[Any] = resolve_trainable(outline, options.trainable, options.frozen)
         self._picks = {position: pick for position, pick in enumerate(picks) if pick is not False}
         self._packed = {p for p, pick in self._picks.items() if self._is_worth_packing(pick)}
         if is_staging():

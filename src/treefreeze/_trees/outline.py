@@ -38,7 +38,7 @@ class Node:
         self.key = key
         unnamed = parent is None or containers.is_nnx_variable(parent.value)
         self.label: str | None = None if unnamed else str(key_value(key))
-        if self.label == "value" and not boxes and containers.is_linen_box(parent.value):
+        if self.label == "value" and parent and not boxes and containers.is_linen_box(parent.value):
             self.label = None
         self.name: str = "" if parent is None else parent.name
         if self.label is not None:

@@ -60,7 +60,7 @@ def skipping_dot(lhs: Any, rhs: Any, numbers: Any, *, side: int, part: Part, **p
     is_typed = any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
     if is_typed or math.prod(part.shape) <= _CHEAP_TO_COPY:
         operands[side] = part.filled(operands[side])
-        return lax.dot_general(*operands, numbers, **params)
+        return lax.dot_general(operands[0], operands[1], numbers, **params)
     return _PRIMITIVE.bind(*operands, dimension_numbers=numbers, side=side, part=part, **params)
 
 

@@ -1,7 +1,7 @@
 """Rules for `checkpoint`, `cond` and `while`, whose bodies close over the composite values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
@@ -68,6 +68,8 @@ def passed_on(eqn: JaxprEqn) -> dict[int, int]:
 
 class Staged:
     """A body, rewritten in a trace of its own. Results that it only passes on stay out of that."""
+
+    unflatten: Callable[[Sequence[Any]], list[Any]]
 
     def __init__(self, rewriter: Rewriter, eqn: JaxprEqn, body: ClosedJaxpr, args: Any) -> None:
         self._passed_on = passed_on(eqn)

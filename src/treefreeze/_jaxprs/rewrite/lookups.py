@@ -152,7 +152,9 @@ def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> A
         else:
             arrays = [window(arrays[0], start, axis=axis)]
     if hits:
-        arrays = [choose(functools.reduce(jnp.logical_and, hits), *arrays, part.take(base.read()))]
+        arrays = [
+            choose(functools.reduce(jnp.logical_and, hits), arrays[0], part.take(base.read()))
+        ]
     value = x.changed(base, part, *arrays)
     # One row is a look-up, and is no larger than its factors.
     is_row = isinstance(value, AdaptedValue) and any(f.size == len(f) for f in arrays)

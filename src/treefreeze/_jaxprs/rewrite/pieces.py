@@ -147,7 +147,7 @@ def _joined(
     return PatchedValue(base, part, (lax.concatenate(packed, int(axis)),), leaves_of(pieces))
 
 
-def _padded_factors(x: AdaptedValue, axis: Axis, start: int, length: int) -> list[Any]:
+def _padded_factors(x: Composite, axis: Axis, start: int, length: int) -> list[Any]:
     """The factors of a piece, so that their product is zero in the other pieces' places."""
     factors = list(x.arrays)
     varying = [i for i, factor in enumerate(factors) if factor.shape[axis + 1] > 1]

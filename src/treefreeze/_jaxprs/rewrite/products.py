@@ -158,8 +158,10 @@ def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Any, w: Any) -> Any:
         return None
     if eqn.params["feature_group_count"] > 1:
         return None
-    convolve = _patched_convolution if isinstance(w, PatchedValue) else _adapted_convolution
-    return convolve(eqn, jnp.asarray(rewriter.array(x)), w)
+    x = jnp.asarray(rewriter.array(x))
+    if isinstance(w, PatchedValue):
+        return _patched_convolution(eqn, x, w)
+    return _adapted_convolution(eqn, x, w)
 
 
 def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
