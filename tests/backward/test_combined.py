@@ -225,3 +225,17 @@ def test_a_clipped_random_sample_has_the_dense_gradient_without_optimisations():
         for gradient in (tfz.filter_grad(loss, trainable=mask), jax.grad(loss))
     )
     assert_close(found, np.where(mask, dense, 0))
+
+
+def test_columns_of_a_bfloat16_constant_keep_their_bits_and_their_order_under_jit():
+    x, columns = np.arange(24).reshape(4, 6).astype(jnp.bfloat16), np.array([1, 3, 4])
+    w = jnp.eye(6, dtype=jnp.bfloat16)
+
+    @jax.jit
+    def run(params, rest):
+        packed = tfz.partition(jnp.asarray(x), tfz.index[:, columns])[0].values
+        pinned = tfz.pin(jnp.asarray(x)[:, columns], x[:, columns], tfz.index[0])
+        return packed, pinned, tfz.combined(lambda w: x @ w)(params, rest)[:, columns]
+
+    for found in run(*tfz.split(w, trainable=tfz.index[columns])):
+        assert found.tolist() == x[:, columns].tolist()

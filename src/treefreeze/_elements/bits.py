@@ -76,12 +76,20 @@ def as_vector(array: Any) -> Shaped[Array, " n"]:
     return jnp.ravel(array)
 
 
+def _bitcast(array: Any, dtype: Any) -> Any:
+    # XLA folds the bitcast of a constant as if it were row-major, which a gathered one may not be.
+    # A vector has only one layout, but to flatten a sharded array would send it between devices.
+    sharding = jax.typeof(array).sharding
+    if jnp.ndim(array) < 2 or any(sharding.spec) or sharding.mesh.auto_axes:
+        return lax.bitcast_convert_type(array, dtype)
+    return lax.bitcast_convert_type(jnp.ravel(array), dtype).reshape(array.shape)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
     dtype = arrays[0].dtype
     integers = integers_for(dtype)
-    moved = move(where, *(lax.bitcast_convert_type(array, integers) for array in arrays))
-    return lax.bitcast_convert_type(moved, dtype)
+    return _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
 
 
 @_move_as_integers.defjvp

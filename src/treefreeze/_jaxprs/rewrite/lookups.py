@@ -124,9 +124,11 @@ def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
         return lax.expand_dims(window, [axis + 1 for axis in _result_axes(eqn)[0]])
     batches = numbers.operand_batching_dims
     lengths = [shape[a] if a in batches else n for a, n in enumerate(factor.shape[1:])]
-    gather = functools.partial(
-        lax.gather, dimension_numbers=numbers, slice_sizes=sizes, mode="clip"
-    )
+    options = {"dimension_numbers": numbers, "slice_sizes": sizes, "mode": "clip"}
+    if (sharding := eqn.params.get("out_sharding")) is not None:
+        spec = (None if a in numbers.offset_dims else name for a, name in enumerate(sharding.spec))
+        options["out_sharding"] = sharding.update(spec=jax.P(*spec))
+    gather = functools.partial(lax.gather, **options)
     return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
