@@ -204,7 +204,9 @@ def test_an_error_in_the_loss_shows_at_most_five_of_our_frames(call):
 def test_index_checks_report_the_users_indices_and_none_of_ours(rows):
     def loss(w, ids):
         window = lax.dynamic_slice_in_dim(w, ids[0], 2)
-        return w[ids].sum() + window.sum() + (X @ w.T[0]).sum() + cases.stack(w).sum()
+        # JAX 0.8 cannot check an index inside a `checkpoint`, where a frozen layer is read.
+        layers = cases.stack(w).sum() if jax.__version_info__ >= (0, 9) else 0
+        return w[ids].sum() + window.sum() + (X @ w.T[0]).sum() + layers
 
     gradient = tfz.filter_grad(loss, trainable=tfz.index[rows])
     checked = quick_jit(checkify.checkify(gradient, checkify.index_checks))

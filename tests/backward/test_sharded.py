@@ -49,6 +49,8 @@ def test_a_sharded_leaf_gets_the_masked_dense_gradient(name, context, mesh):
     [("scaled", cases.everything), ("decay", jax.grad), ("scan", jax.grad)],
 )
 def test_combined_equals_combine_on_a_sharded_leaf(name, transform, mesh):
+    if name == "scan" and mesh.explicit_axes and jax.__version_info__ < (0, 9):
+        pytest.skip("this JAX cannot type the plain loss, whose carry becomes sharded")
     with jax.set_mesh(mesh):
         w, loss = place(normal(*SHAPE), mesh, None, None, "model"), loss_of(USES[name])
         block = tfz.split(w, trainable=cases.BLOCKS[3])
