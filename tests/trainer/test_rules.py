@@ -182,3 +182,12 @@ def test_rules_on_a_mesh_equal_one_device(axis_type, tmp_path):
     assert_same_bits(twin.params, trainer.params)
     for name, before in sharded.make_model(mesh).items():
         assert twin.model[name].sharding.is_equivalent_to(before.sharding, before.ndim)
+
+
+def test_late_elements_may_share_an_array_that_is_spread_over_an_explicit_mesh():
+    model = {"x": sharded.put(jnp.zeros(4), sharded.make_mesh(AxisType.Explicit), "model")}
+    trainer = tfz.Trainer(lambda m: m["x"].sum(), model, optax.adam(0.125), trainable=tfz.index[:2])
+    trainer.step()
+    trainer.reselect()
+    trainer.step()
+    np.testing.assert_allclose(trainer.model["x"], [-0.25, -0.25, -0.125, -0.125], rtol=1e-4)

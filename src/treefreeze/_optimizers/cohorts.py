@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from treefreeze._elements.bits import sharded_like
 from treefreeze._elements.picks import Pick, as_mask, difference, intersection, take, union
 from treefreeze._jaxprs.replay import Replay
 from treefreeze._optimizers.slots import Content, Slot, step_counts
@@ -62,7 +63,8 @@ def update(
                 if pick is True:
                     results[i] = own[i]
                 else:
-                    results[i] = jnp.where(_among(pick, parameter, picks), own[i], results[i])
+                    among = sharded_like(results[i], _among(pick, parameter, picks))
+                    results[i] = jnp.where(among, own[i], results[i])
     return results
 
 
