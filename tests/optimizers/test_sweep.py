@@ -172,6 +172,7 @@ def test_optimisers_with_special_needs_work_in_filter_optimizer(name):
     assert_close(trained(model), expected)
 
 
+@pytest.mark.filterwarnings('ignore:"seed" is deprecated')  # Optax 0.2.6 warns of its own call
 def test_an_update_that_has_lost_an_axis_is_refused():
     seed = "key" if "key" in inspect.signature(contrib.dpsgd).parameters else "seed"
     trainer = tfz.Trainer(jnp.sum, jnp.ones(4), contrib.dpsgd(0.1, 1.0, 0.0, **{seed: 0}))

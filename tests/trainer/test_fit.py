@@ -136,6 +136,7 @@ def test_a_log_file_gets_a_plain_line(capsys, monkeypatch):
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # the same, to Rich 13
     monkeypatch.setenv("TERM", "xterm")
     halving().fit(steps=4)
     err = capsys.readouterr().err

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs.walk import ClosedJaxpr, bind, is_inexact
 
-Flat = Callable[[list[Any]], list[Any]]
+ListFunction = Callable[[list[Any]], list[Any]]
 
 
 def chosen(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
@@ -32,7 +32,7 @@ def spread(new: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
     return substituted([None] * len(flags), flags, new)
 
 
-def jvp(fun: Flat, args: list[Any], tangents: list[Any]) -> tuple[list[Any], list[Any]]:
+def jvp(fun: ListFunction, args: list[Any], tangents: list[Any]) -> tuple[list[Any], list[Any]]:
     """`jax.jvp`, with `None` for each tangent, in or out, that is known to be zero."""
     moving = [tangent is not None for tangent in tangents]
     moved: list[bool] = []
@@ -50,7 +50,11 @@ def jvp(fun: Flat, args: list[Any], tangents: list[Any]) -> tuple[list[Any], lis
 
 
 def with_jvp(
-    fun: Flat, rule: Callable[..., Any], args: list[Any], extra: Any = None, name: str = "nan_safe"
+    fun: ListFunction,
+    rule: Callable[..., Any],
+    args: list[Any],
+    extra: Any = None,
+    name: str = "nan_safe",
 ) -> list[Any]:
     """Call `fun(args)`, to be differentiated by `rule(args, tangents, extra)`.
 

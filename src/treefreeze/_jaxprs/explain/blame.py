@@ -30,7 +30,7 @@ from treefreeze._jaxprs.explain.running import (
     compiled_equation,
     while_programs,
 )
-from treefreeze._jaxprs.explain.sites import Labelled, Path, Site, holds_a_loop, nested
+from treefreeze._jaxprs.explain.sites import Labelled, Nesting, Site, holds_a_loop, nested
 from treefreeze._jaxprs.source import Location, locate
 from treefreeze._jaxprs.walk import (
     ClosedJaxpr,
@@ -84,10 +84,10 @@ class _Tracker:
         self._definition = functools.cache(_definition)
         self._known: dict[Any, list[Tracked]] = {}
         self._derailed: dict[Site | None, Site] = {}
-        self._endless: set[Path] = set()
+        self._endless: set[Nesting] = set()
         self._work = self._steps = 0
 
-    def run(self, closed: ClosedJaxpr, args: Sequence[Any], outer: Path) -> list[Tracked]:
+    def run(self, closed: ClosedJaxpr, args: Sequence[Any], outer: Nesting) -> list[Tracked]:
         def step(eqn: JaxprEqn, operands: list[Any]) -> list[Tracked]:
             return self._step((*outer, eqn), list(map(track, operands)))
 
@@ -95,7 +95,7 @@ class _Tracker:
             self._work += len(closed.jaxpr.eqns)
         return list(map(track, evaluate(closed, args, step)))
 
-    def _step(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+    def _step(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         eqn, name = path[-1], path[-1].primitive.name
         if name in CALLS:
             return self.run(sub_jaxprs(eqn)[0], operands, path)
@@ -120,7 +120,7 @@ class _Tracker:
             return attribute(path, operands, results, site)
         return attribute_whole(path, operands, results or list(map(_unknown, eqn.outvars)), site)
 
-    def _try(self, path: Path, operands: list[Tracked]) -> list[Any] | None:
+    def _try(self, path: Nesting, operands: list[Tracked]) -> list[Any] | None:
         """An equation's results, or `None` if it raises or might never end."""
         eqn, values = path[-1], [operand.value for operand in operands]
         try:
@@ -137,14 +137,14 @@ class _Tracker:
                 raise _CheckFailedError from error
             return None
 
-    def _cond(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+    def _cond(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         branches, taken = sub_jaxprs(path[-1]), int(operands[0].value)
         try:
             return self.run(branches[taken], operands[1:], path)
         except _CheckFailedError:  # Go on as if it had passed, to find what made it fail.
             return self.run(branches[0], operands[1:], path)
 
-    def _scan(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+    def _scan(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         eqn = path[-1]
         (body,) = sub_jaxprs(eqn)
         consts, carry, xs = split(operands, *scan_layout(eqn))
@@ -155,7 +155,7 @@ class _Tracker:
             steps.append(ys)
         return [*carry, *map(_stack, zip(*steps[::order], strict=True))]
 
-    def _while(self, path: Path, operands: list[Tracked]) -> list[Tracked]:
+    def _while(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         test, body, count = self._while_programs(path[-1])
         consts, carry = split(operands, count)
         step = self._stepper(path, body, consts)
@@ -173,7 +173,7 @@ class _Tracker:
                     self._derailed[solver] = cause.site
         return carry
 
-    def _stepper(self, path: Path, body: ClosedJaxpr, consts: list[Tracked]) -> Any:
+    def _stepper(self, path: Nesting, body: ClosedJaxpr, consts: list[Tracked]) -> Any:
         """A loop's body as a function, which looks closely only at steps unlike earlier ones."""
         fixed = path, body, tuple(map(_fingerprint, consts))
 
@@ -217,11 +217,11 @@ def _definition(eqn: JaxprEqn) -> ClosedJaxpr | None:
         closed = jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
     except Exception:  # Nothing says that a primitive's `impl` can be traced.
         return None
-    fits = [aval.shape for aval in closed.out_avals] == list(map(atom_shape, eqn.outvars))
+    fits = list(map(atom_shape, closed.jaxpr.outvars)) == list(map(atom_shape, eqn.outvars))
     return closed if fits and all(e.primitive != eqn.primitive for e in closed.eqns) else None
 
 
-def _is_check(path: Path) -> bool:
+def _is_check(path: Nesting) -> bool:
     """Whether an equation is in the second branch of the innermost `cond`, as `error_if`'s is."""
     for outer, inner in zip(path[-2::-1], path[::-1], strict=False):
         if outer.primitive.name == "cond":
@@ -237,7 +237,7 @@ def _gist(error: Exception) -> str:
     return " ".join(message.strip().split("\n\n")[0].split())
 
 
-def _locate(site: Site | None, path: Path) -> Location:
+def _locate(site: Site | None, path: Nesting) -> Location:
     return site.locate() if site else locate(path)
 
 

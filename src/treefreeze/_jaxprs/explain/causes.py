@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from treefreeze._jaxprs import operations
-from treefreeze._jaxprs.explain.sites import Path, Site
+from treefreeze._jaxprs.explain.sites import Nesting, Site
 from treefreeze._jaxprs.walk import bind
 
 _MOVES = operations.ROUTING | {"convert_element_type", "stop_gradient"}
@@ -39,7 +39,7 @@ class Cause:
     site: Site | None
     given: bool = False
     settled: bool = True
-    derived: Path = dataclasses.field(default=(), compare=False)
+    derived: Nesting = dataclasses.field(default=(), compare=False)
 
 
 class Tracked(NamedTuple):
@@ -66,7 +66,7 @@ def track(value: Any) -> Tracked:
 
 
 def attribute(
-    path: Path, operands: Sequence[Tracked], results: Sequence[Any], site: Site | None
+    path: Nesting, operands: Sequence[Tracked], results: Sequence[Any], site: Site | None
 ) -> list[Tracked]:
     """Account for each element of the results, by running the equation again."""
     eqn = path[-1]
@@ -97,7 +97,7 @@ def attribute(
 
 
 def attribute_whole(
-    path: Path, operands: Sequence[Tracked], results: Sequence[Any], site: Site | None
+    path: Nesting, operands: Sequence[Tracked], results: Sequence[Any], site: Site | None
 ) -> list[Tracked]:
     """For an equation that cannot be run again: blame its operands' causes, or else itself."""
     causes = [cause for operand in operands for cause in operand.causes]

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._compat import PLAIN_CALLS, scan_layout
 from treefreeze._jaxprs.derivatives import spread, trace_jvp, trace_vjp
-from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Path, Site, holds_a_loop
+from treefreeze._jaxprs.explain.sites import CUSTOM_CALLS, Nesting, Site, holds_a_loop
 from treefreeze._jaxprs.operations import BARRIERS
 from treefreeze._jaxprs.repair.marker import is_repair
 from treefreeze._jaxprs.source import calls
@@ -32,7 +32,7 @@ def _merged(*routes: Routes) -> Routes:
     return _OPEN_ONLY if OPEN in ways else ways
 
 
-def _stopped(path: Path, routes: Routes) -> Routes:
+def _stopped(path: Nesting, routes: Routes) -> Routes:
     return frozenset(Site(path) if route is OPEN else route for route in routes)
 
 
@@ -43,7 +43,7 @@ class _Search:
         self._reads_rules = reads_rules
         self._has_slope = functools.cache(_has_slope)
 
-    def through(self, closed: ClosedJaxpr, seeds: Sequence[Routes], outer: Path) -> list[Routes]:
+    def through(self, closed: ClosedJaxpr, seeds: Sequence[Routes], outer: Nesting) -> list[Routes]:
         found: dict[Var, Routes] = {}
 
         def mark(atoms: Sequence[object], routes: Sequence[Routes]) -> None:
@@ -60,7 +60,7 @@ class _Search:
                 mark(eqn.invars, self._step((*outer, eqn), routes))
         return [found.get(var, _NOWHERE) for var in closed.jaxpr.invars]
 
-    def _step(self, path: Path, routes: list[Routes]) -> list[Routes]:
+    def _step(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
         eqn, name, anywhere = path[-1], path[-1].primitive.name, _NOWHERE.union(*routes)
         if name == "jit" and eqn.params["name"] == "heaviside":  # It passes on only a NaN.
             comparison = next(e for e in sub_jaxprs(eqn)[0].eqns if not is_inexact(e.outvars[0]))
@@ -98,7 +98,7 @@ class _Search:
         ]
 
     def _loop(
-        self, path: Path, body: ClosedJaxpr, routes: list[Routes], *layout: int
+        self, path: Nesting, body: ClosedJaxpr, routes: list[Routes], *layout: int
     ) -> list[Routes]:
         while True:
             consts, carry, xs = split(self.through(body, routes, path), *layout)
@@ -107,7 +107,7 @@ class _Search:
                 return [*consts, *carry, *xs]
             routes = [*carry, *routes[len(carry) :]]
 
-    def _custom(self, path: Path, routes: list[Routes]) -> list[Routes]:
+    def _custom(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
         """The body says which operands are used, and the rule which of them have a derivative."""
         eqn, anywhere = path[-1], _NOWHERE.union(*routes)
         used = _Search(reads_rules=False).through(sub_jaxprs(eqn)[0], routes, path)

@@ -25,7 +25,7 @@ from treefreeze._jaxprs.walk import (
 )
 
 # An equation, after those that enclose it.
-Path = tuple[JaxprEqn, ...]
+Nesting = tuple[JaxprEqn, ...]
 
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # JAX derives these from their bodies, so the labels inside them are kept.
@@ -36,7 +36,7 @@ _ANONYMOUS = ("fn_wrapped", "fn_wrapper")
 _LABEL = "treefreeze_site_"
 
 
-def nested(eqn: JaxprEqn) -> Iterator[Path]:
+def nested(eqn: JaxprEqn) -> Iterator[Nesting]:
     """Every equation inside this one, whichever library's primitive it is."""
     for body in jax.tree.leaves(eqn.params):
         for inner in body.eqns if isinstance(body, Jaxpr | ClosedJaxpr) else ():
@@ -53,7 +53,7 @@ def holds_a_loop(eqn: JaxprEqn, loops: tuple[str, ...] = ("while",)) -> bool:
 class Site:
     """One operation of the user's program."""
 
-    path: Path
+    path: Nesting
 
     @property
     def is_custom(self) -> bool:
@@ -77,7 +77,7 @@ class Site:
         name = public_name(function_name(self.path[-1]))
         return callers[0] if name in _ANONYMOUS and callers else name
 
-    def locate(self, derived: Path = ()) -> Location:
+    def locate(self, derived: Nesting = ()) -> Location:
         """Where it is. An equation `derived` from a custom rule can point into that rule."""
         return locate([*self.path, *derived[-1:]] if self.is_custom else self.path)
 
@@ -97,7 +97,7 @@ class Labelled:
         self.has_repairs = False
         self.program: ClosedJaxpr = self._label(closed, ())
 
-    def site_of(self, path: Path) -> Site | None:
+    def site_of(self, path: Nesting) -> Site | None:
         """The operation that an equation of a derivative of the program belongs to."""
         scopes = " ".join(str(eqn.source_info.name_stack) for eqn in path)
         numbers = re.findall(rf"{_LABEL}(\d+)", scopes)
@@ -120,7 +120,7 @@ class Labelled:
 
         return max(candidates, key=likeness, default=site)
 
-    def _label(self, jaxpr: Any, enclosing: Path) -> Any:
+    def _label(self, jaxpr: Any, enclosing: Nesting) -> Any:
         eqns = []
         for eqn in jaxpr.eqns:
             scope = eqn.source_info.name_stack.extend(f"{_LABEL}{len(self._sites)}")

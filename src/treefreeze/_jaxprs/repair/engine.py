@@ -44,14 +44,14 @@ class Plan:
 
 
 # A rule gets an equation, the values around it, and a mask for each result, not all of them `None`.
-Rule = Callable[[JaxprEqn, Probe, list[Mask]], Plan]
-RULES: dict[str, Rule] = {}
+MaskRule = Callable[[JaxprEqn, Probe, list[Mask]], Plan]
+RULES: dict[str, MaskRule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str) -> Callable[[MaskRule], MaskRule]:
     """Register a rule for the primitives with these names."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: MaskRule) -> MaskRule:
         RULES.update(dict.fromkeys(names, function))
         return function
 
