@@ -7,7 +7,6 @@ import optax
 import pytest
 from exact import assert_same_bits
 from flax import nnx
-from jax.sharding import SingleDeviceSharding
 
 import treefreeze as tfz
 
@@ -74,7 +73,7 @@ def test_a_frozen_numpy_leaf_that_the_caller_changes_is_the_same_everywhere(offs
 
 
 def test_a_frozen_leaf_may_stay_in_host_memory():
-    host = SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
     model = {"frozen": jax.device_put(jnp.full(2, 3.0), host), "w": jnp.ones(2)}
 
     def loss(model):
