@@ -306,7 +306,8 @@ class Trainer(Generic[_Model]):
         Adafactor's, restarts with a warning.
 
         Args:
-            trainable: A spec for what to train from now on.
+            trainable: A spec for what to train from now on. To change only the rules, pass
+                `trainer.selection`.
             frozen: A spec for what to leave out of that.
             via: The rules from now on. `None` keeps them. A low-rank leaf that stops training
                 keeps its merged value.
