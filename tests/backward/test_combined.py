@@ -43,6 +43,8 @@ def seeded(options, name):
 
 # For an index out of range, JAX's own two modes disagree. Low-rank factors follow its reverse mode.
 BREAK_A_PROMISE = {"look-up", "look-up, two axes", "look-up, both vmapped"}
+if "PROMISE_IN_BOUNDS" in str(jax.make_jaxpr(USES["look-up, vmapped"])(W)):  # Later JAX clips.
+    BREAK_A_PROMISE.add("look-up, vmapped")
 # Second derivatives are slow to compile, so each use gets them for one kind of part.
 WITH_FACTORS = [name for name in list(USES)[::2] if name not in BREAK_A_PROMISE]
 WITH_BLOCKS = [name for name in USES if name not in WITH_FACTORS]

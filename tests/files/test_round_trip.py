@@ -194,7 +194,7 @@ def test_loaded_arrays_keep_the_sharding_of_like(file, axis_type, key):
 
 def test_an_abstract_like_from_eval_shape_gives_its_sharding(file):
     tfz.save(file, np.ones(8, np.float32))
-    with jax.set_mesh(mesh := jax.make_mesh((8,), ("a",))):
+    with jax.set_mesh(mesh := jax.make_mesh((8,), ("a",), (jax.sharding.AxisType.Explicit,))):
         loaded = tfz.load(file, jax.eval_shape(lambda: jnp.zeros(8, out_sharding=jax.P("a"))))
     assert loaded.sharding == jax.NamedSharding(mesh, jax.P("a"))
 
