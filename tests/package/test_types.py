@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 
 def pyright(*arguments):
     # `--verifytypes` finds the package through the first Python on the path.
@@ -23,6 +26,10 @@ def test_a_user_project_passes_and_its_wrong_calls_are_reported():
     assert report["generalDiagnostics"] == []
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.3.0",
+    reason="Older NumPy leaves the type arguments of `ndarray` unknown, in JAX's `ArrayLike` too.",
+)
 def test_the_public_api_is_completely_typed():
     report = pyright("--verifytypes", "treefreeze", "--ignoreexternal")["typeCompleteness"]
     assert [s for s in report["symbols"] if not s["isTypeKnown"] or s["isTypeAmbiguous"]] == []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import (
     TYPE_CHECKING,
     Any,
+    ClassVar,
     Concatenate,
     Generic,
     Literal,
@@ -62,7 +63,7 @@ class _JittedMethod(Method):
 class Jitted(Wrapper, Generic[_P, _T]):
     """A function under `filter_jit`."""
 
-    method_type = _JittedMethod
+    method_type: ClassVar[type[Method]] = _JittedMethod
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run the function and return its result, compiling it first if need be."""

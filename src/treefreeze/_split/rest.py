@@ -36,7 +36,7 @@ class Rest(SetAside):
 
     __module__ = "treefreeze"
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Any) -> None:  # a `Layout`, which is private
         self._layout = layout
 
     @property

@@ -17,7 +17,8 @@ class Method:
     """A bound method that is a pytree, so that the arrays in its `self` can be traced."""
 
     def __init__(self, function: Any, instance: Any) -> None:
-        self.__func__, self.__self__ = function, instance
+        self.__func__: Any = function
+        self.__self__: Any = instance
         vars(self).update({n: getattr(function, n) for n in _COPIED if hasattr(function, n)})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
