@@ -51,12 +51,16 @@ def flops(lowered):
     return lowered.compile().cost_analysis()["flops"]
 
 
+def bodies(eqn):
+    values = jax.tree.leaves(eqn.params)
+    return [getattr(value, "jaxpr", value) for value in values if hasattr(value, "eqns")]
+
+
 def products(jaxpr):
     """How many matrix products a program runs. XLA's own count leaves out a loop's length."""
     return sum(
         (eqn.primitive.name == "dot_general")
-        + eqn.params.get("length", 1)
-        * sum(map(products, jax.extend.core.jaxprs_in_params(eqn.params)))
+        + eqn.params.get("length", 1) * sum(map(products, bodies(eqn)))
         for eqn in jaxpr.eqns
     )
 

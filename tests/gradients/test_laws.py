@@ -177,8 +177,8 @@ def check(program):
     differences = differences.swapaxes(1, 2)[repaired]
     for slope, (left, right, *closer) in zip(safe[repaired], differences, strict=True):
         sides = np.array([side for side in (left, right) if np.isfinite(side)])
-        if not sides.size and any(name in ("mask", "masked matvec") for name, _, _ in program):
-            continue  # A product with a fixed zero is constant, though nearby it is NaN times zero.
+        if not sides.size and any(name.startswith("hill") for name, _, _ in program):
+            continue  # A negative base has only whole powers, so a discarded one is NaN all around.
         assert sides.size, f"slope {slope} where the function is defined at one point only"
         if sides.size == 1 and any(name in TYING for name, _, _ in program):
             continue  # JAX averages over a tie, and one side is not enough to bracket that
