@@ -10,7 +10,7 @@ from jax.extend.core import Var
 from treefreeze._jaxprs.effects import has_side_effects
 from treefreeze._jaxprs.joining import Joiner
 from treefreeze._jaxprs.operations import CONTRACTIONS
-from treefreeze._jaxprs.walk import ClosedJaxpr, bind, evaluate, inline_calls, read, sub_jaxprs
+from treefreeze._jaxprs.walk import ClosedJaxpr, bind, inline_calls, read, sub_jaxprs
 
 
 class Replay:
@@ -23,9 +23,6 @@ class Replay:
         self._closed = inline_calls(
             jax.make_jaxpr(fun)(args), also=lambda eqn: eqn.primitive.name == "custom_jvp_call"
         )
-
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
-        return self._as_arrays(evaluate(self._closed, args))
 
     def joiner(self, args: Sequence[Any], vectors: Mapping[tuple[int, ...], Any]) -> Joiner:
         """The results, for a caller who wants some of them end to end in vectors."""

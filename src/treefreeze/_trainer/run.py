@@ -91,10 +91,6 @@ class Run:
     def layout(self) -> Layout:
         return self._last.layout
 
-    @property
-    def optimizer(self) -> Any:
-        return self._last.optimizer
-
     def poll(self) -> str | None:
         """The warning for any refused step that has finished since it was last asked."""
         with self.lock:
@@ -110,8 +106,7 @@ class Run:
 
     def peek(self) -> tuple[list[Any], list[Any], list[Any]]:
         """The parameters, state and optimiser state, which the next step may overwrite."""
-        if self._busy or self._lost:
-            raise RuntimeError(_BUSY if self._busy else _LOST)
+        self._check_usable()
         if self._plain is None:
             with jax.ensure_compile_time_eval():  # the caller may be inside `jit`
                 self._plain = self._bundling.fetch(self._stored, self._anchors)
@@ -274,9 +269,12 @@ class Run:
                 self._store(arrays, self._fixed)
             program.build(self.definition, self._stored, home, self._donate)
 
-    def _copy_what_was_seen(self) -> None:
+    def _check_usable(self) -> None:
         if self._busy or self._lost:
             raise RuntimeError(_BUSY if self._busy else _LOST)
+
+    def _copy_what_was_seen(self) -> None:
+        self._check_usable()
         if is_staging():  # the run must not keep tracers
             raise TypeError(_TRACED)
         self._plain = self._model_leaves = None

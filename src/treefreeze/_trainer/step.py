@@ -137,12 +137,8 @@ class Step:
         outcome, grads = differentiate(layout.as_params(arrays))
         functions = (lambda params: evaluate(params)[0]), (lambda params: differentiate(params)[1])
         # The arrays that an NNX model runs, such as statistics, are guarded as `state` is.
-        places = places_of_kept(layout)
-        running = {
-            p: array
-            for p, array in outcome.changed.items()
-            if p in places and p not in {x.position for x in layout.trained}
-        }
+        places, trained = places_of_kept(layout), {leaf.position for leaf in layout.trained}
+        running = {p: x for p, x in outcome.changed.items() if p in places and p not in trained}
         extra = [fixed[places[position]] for position in running]
         watches = [*self.watches, *(Watch(quoted(layout.names[position])) for position in running)]
 
