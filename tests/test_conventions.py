@@ -17,7 +17,7 @@ from flax import nnx
 
 import treefreeze as tfz
 from treefreeze._files import names
-from treefreeze._trees.outline import Outline
+from treefreeze._tree.outline import Outline
 
 KEY = jax.random.key(0)
 

@@ -1,22 +1,34 @@
 """Say once what in a JAX pytree is trainable, down to single array elements."""
 
+from treefreeze._combined.combined import combined
+from treefreeze._diagnose.diagnose import Diagnosis, Finding, diagnose
 from treefreeze._errors import SelectionError
 from treefreeze._files.load import load
-from treefreeze._files.peft.load import load_peft
-from treefreeze._files.peft.save import save_peft
 from treefreeze._files.save import save
-from treefreeze._halves.check import assert_frozen
-from treefreeze._halves.hold import pin, stop_gradient
-from treefreeze._halves.packed import Packed
-from treefreeze._halves.partition import filter, partition
-from treefreeze._halves.updates import apply_updates
-from treefreeze._jit.jit import filter_jit
-from treefreeze._optimizers.filtered import filter_optimizer
-from treefreeze._optimizers.groups import groups
-from treefreeze._reports.diagnose import Diagnosis, Finding, diagnose
+from treefreeze._filters.frozen import assert_frozen, pin, stop_gradient
+from treefreeze._filters.grad import (
+    filter_grad,
+    filter_hessian,
+    filter_jacfwd,
+    filter_jacrev,
+    filter_value_and_grad,
+)
+from treefreeze._filters.jit import filter_jit
+from treefreeze._filters.partition import filter, partition
+from treefreeze._filters.updates import apply_updates
+from treefreeze._nan_safe.nan_safe import nan_safe
+from treefreeze._optim.filter_optimizer import filter_optimizer
+from treefreeze._optim.groups import groups
+from treefreeze._peft.load import load_peft
+from treefreeze._peft.save import save_peft
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import Summary, summary
-from treefreeze._soft import soft_add, soft_set, soft_take
+from treefreeze._rules.bounded import bounded
+from treefreeze._rules.low_rank import LowRank, low_rank
+from treefreeze._rules.mapped import mapped
+from treefreeze._rules.rule import Rule
+from treefreeze._rules.tied import tied
+from treefreeze._soft.indexing import soft_add, soft_set, soft_take
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.elements import index, mask
 from treefreeze._specs.locators import at, instance, path
@@ -31,24 +43,10 @@ from treefreeze._specs.predicates import (
 from treefreeze._specs.resolve import select
 from treefreeze._specs.selection import Selection
 from treefreeze._specs.spec import Spec
-from treefreeze._split.bounds import bounded
-from treefreeze._split.low_rank import LowRank, low_rank
-from treefreeze._split.maps import mapped
+from treefreeze._split.halves import Packed
 from treefreeze._split.ravel import Unravel, ravel
-from treefreeze._split.rest import Rest, combine
-from treefreeze._split.rule import Rule
-from treefreeze._split.split import split
-from treefreeze._split.ties import tied
+from treefreeze._split.split import Rest, combine, split
 from treefreeze._trainer.trainer import Trainer
-from treefreeze._transforms.combined import combined
-from treefreeze._transforms.derivatives import (
-    filter_grad,
-    filter_hessian,
-    filter_jacfwd,
-    filter_jacrev,
-    filter_value_and_grad,
-)
-from treefreeze._transforms.nan_safe import nan_safe
 
 __all__ = [
     "Diagnosis",

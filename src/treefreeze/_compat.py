@@ -10,9 +10,6 @@ from typing import Any
 import jax
 import jax.tree_util as jtu
 
-# Equations that do no more than call their one sub-jaxpr on their operands.
-PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
-
 # Where JAX logs the error of a callback.
 CALLBACK_LOGGER = "jax._src.callback"
 

@@ -11,7 +11,7 @@ import pytest
 from gradients.quick import jit
 
 import treefreeze as tfz
-from treefreeze._reports import advice
+from treefreeze._diagnose import advice
 
 
 def solve(diagonal):

@@ -1,129 +1,87 @@
-"""Checking that stored leaves fit those of a tree, and reading them into it."""
+"""Putting a stored value in the place of a leaf."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
 
-from treefreeze._elements.picks import Draft, Pick, both, either, negate, settle
-from treefreeze._elements.region import Region
-from treefreeze._errors import listed, quoted
-from treefreeze._files import tensors
-from treefreeze._files.placing import misfit, place
-from treefreeze._files.save import numeric
-from treefreeze._files.sources import Stored
-from treefreeze._specs.coerce import SpecLike
-from treefreeze._specs.resolve import concrete, resolve
-from treefreeze._trees import leaves
-from treefreeze._trees.outline import Outline
+from treefreeze._files.tensors import native
+from treefreeze._regions.region import Region
+from treefreeze._tree import leaves
 
-_SHOWN = 10
+_KINDS = {bool: np.bool_, int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating}
 
 
-class PendingRead(NamedTuple):
-    """A stored leaf on its way into the tree.
+def misfit(value: Any, like: Any, region: Region | None = None) -> str | None:
+    """Why `value` cannot take the place of `like`, or of a region of it. `None` if it can."""
+    stored = leaves.describe(value)
+    if region:
+        stored = f"part of {value.dtype}{list(region.shape)}"
+    problem = f"the file has {stored}, the tree has {leaves.describe(like)}"
+    if leaves.shape_of(like) != (region.shape if region else leaves.shape_of(value)):
+        return problem
+    if leaves.is_number(value) or leaves.is_number(like):
+        # `jit` and training turn Python numbers into arrays, so either may stand for the other.
+        return None if _kind(value) is _kind(like) and _in_range(value, like) else problem
+    if value.dtype != native(like.dtype):
+        return problem
+    if region and isinstance(like, jax.ShapeDtypeStruct):
+        return f"the file has only {stored}, and the tree's leaf is abstract: it lacks the rest"
+    return None
 
-    Attributes:
-        name: Its name after `rename`.
-        stored: Where to read it.
-        dtype: What to cast it to, if anything.
-        abstract: Its shape and dtype after that cast, or a Python number.
+
+def place(value: Any, like: Any, region: Region | None = None) -> Any:
+    """`value` as the same sort of leaf as `like`, and on its devices.
+
+    With a region, `value` is packed, and the other elements are those of `like`.
+
+    Raises:
+        ValueError: The shape or dtype is wrong. The text is `misfit`'s clause.
     """
-
-    name: str
-    stored: Stored
-    dtype: Any
-    abstract: Any
-
-    @classmethod
-    def of(cls, name: str, stored: Stored, leaf: Any, cast: bool) -> Any:
-        if (abstract := stored.peek()) is None:
-            stored.read()  # raises, and names the dtype
-        leaf = numeric(leaf)
-        if cast and abstract is not None and tensors.can_cast(abstract, leaf):
-            dtype = tensors.native(leaf.dtype)
-            return cls(name, stored, dtype, jax.ShapeDtypeStruct(abstract.shape, dtype))
-        return cls(name, stored, None, abstract)
-
-
-Reads = Mapping[int, list[PendingRead]]
-
-
-def misfits(outline: Outline, reads: Reads, picks: Sequence[Pick]) -> list[str]:
-    """Lines for an error, if some reads have the wrong shape or dtype."""
-    lines, remedies = [], {}
-    for position in sorted(reads):
-        leaf = numeric(outline.leaves[position])
-        for read in reads[position]:
-            if problem := misfit(read.abstract, leaf, read.stored.region):
-                lines.append(f"{quoted(read.name)}: {problem}.")
-                remedies.setdefault(*_remedy(read, leaf, outline.names[position]))
-            elif picks[position] is not True and isinstance(leaf, jax.ShapeDtypeStruct):
-                lines.append(f"{quoted(read.name)}: `only` takes part of it, but it is abstract.")
-    if len(lines) > _SHOWN:
-        lines[_SHOWN:] = [f"And {len(lines) - _SHOWN:,} more like these."]
-    return [*lines, *remedies.values()]
+    if problem := misfit(value, like, region):
+        raise ValueError(problem)
+    if leaves.is_number(like):
+        return type(like)(value if leaves.is_number(value) else value.item())
+    if not leaves.is_key(like):
+        value = np.asarray(value, like.dtype)
+    if region:
+        value = region.put(like, value)
+    if isinstance(like, leaves.NUMPY):
+        return value[()] if isinstance(like, np.generic) else value
+    if leaves.is_too_wide(value):  # an abstract float64 leaf, which JAX would round
+        return value
+    if getattr(like, "weak_type", False) and not region:
+        # A scatter keeps its operand's weak type, and JAX has no other public way to set one.
+        weak = jnp.full(like.shape, _kind(like)())
+        value = weak.at[...].set(value) if weak.dtype == like.dtype else value
+    return jax.device_put(value, _sharding_of(like))
 
 
-def _remedy(read: PendingRead, leaf: Any, name: str) -> tuple[str, str]:
-    """The argument that would mend a misfit, and a sentence that says so."""
-    shape = read.stored.region.shape if read.stored.region else leaves.shape_of(read.abstract)
-    if shape == leaves.shape_of(leaf) and tensors.can_cast(read.abstract, leaf):
-        return "cast", "To convert between floating dtypes, pass cast=True."
-    example = f", as in only=~path({quoted(name)})" if name else ""
-    return "only", f"To keep a leaf as it is in the tree, leave it out with `only`{example}."
+def _kind(value: Any) -> Any:
+    """The Python type of a leaf's elements."""
+    if leaves.is_number(value):
+        return next(kind for kind in _KINDS if isinstance(value, kind))
+    return next((k for k, dtype in _KINDS.items() if jnp.issubdtype(value.dtype, dtype)), None)
 
 
-def uncovered(
-    outline: Outline,
-    require: SpecLike,
-    reads: Reads,
-    picks: Sequence[Pick],
-    aliases: dict[int, int],
-) -> list[str]:
-    """A line for an error, if the reads lack something that `require` and `picks` select."""
-    missing = []
-    for position, required in enumerate(concrete(outline, resolve(outline, require))):
-        leaf, wanted = outline.leaves[position], both(required, picks[position])
-        if wanted is False or not leaves.is_array_like(leaf):
-            continue
-        covered: Draft = False
-        for read in reads.get(aliases.get(position, position), ()):
-            # A region of another shape is reported as a misfit.
-            region = read.stored.region
-            fits = region and region.shape == leaves.shape_of(leaf)
-            covered = either(covered, region if region and fits else True)
-        if (gap := settle(both(wanted, negate(covered)))) is not False:
-            count = f"{gap.size:,} of the elements of " if isinstance(gap, Region) else ""
-            missing.append(count + quoted(outline.names[position]))
-    return [f"Required, but not in the file: {listed(missing, _SHOWN)}."] if missing else []
+def _in_range(value: Any, like: Any) -> bool:
+    """Whether a number can take the dtype of `like` with no more change than rounding."""
+    if leaves.is_number(like) or not leaves.is_number(value) or isinstance(value, bool):
+        return True
+    if isinstance(value, int):
+        return jnp.iinfo(like.dtype).min <= value <= jnp.iinfo(like.dtype).max
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.isfinite(np.asarray(value, like.dtype)) == np.isfinite(value))
 
 
-def fill(leaf: Any, reads: list[PendingRead], pick: Pick, problems: list[str]) -> Any:
-    """The leaf with what `pick` selects of its reads put in. What goes wrong joins `problems`."""
-
-    def put(read: PendingRead, into: Any) -> Any:
-        value, region = read.stored.read(read.dtype), read.stored.region
-        if isinstance(pick, Region):
-            value = pick.take(place(value, into, region) if region else value)
-            value, region = (value if leaves.is_key(value) else leaves.on_host(value)), pick
-        # A transfer that is still queued would keep its tensor on the host.
-        return jax.block_until_ready(place(value, into, region))
-
-    # Several stored names can lead to one leaf, as those of a tied variable do.
-    distinct = list({(id(read.stored.file), read.stored.entry): read for read in reads}.values())
-    leaf = numeric(leaf)
-    for read in distinct:
-        try:
-            leaf = put(read, leaf)
-        except OverflowError as error:
-            problems.append(f"{quoted(read.name)}: {error}. Give that leaf a wider dtype.")
-            return leaf
-    if any(_encoded(put(read, leaf)) != _encoded(leaf) for read in distinct[:-1]):
-        both_names = " and ".join(quoted(read.name) for read in reads)
-        problems.append(f"{both_names} are one leaf in the tree, but differ in the file.")
-    return leaf
-
-
-def _encoded(leaf: Any) -> bytes:
-    return tensors.encode(leaf)[0].tobytes()
+def _sharding_of(like: Any) -> Any:
+    # An array that JAX placed by default must stay free to join others on any device.
+    if leaves.is_traced(like) or (isinstance(like, jax.Array) and not like.committed):
+        return None
+    sharding = like.sharding
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` records axes, but no devices
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding

@@ -7,8 +7,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from treefreeze._errors import listed, quoted
-from treefreeze._trees.flatten import key_value
-from treefreeze._trees.outline import Outline, segments
+from treefreeze._tree.flatten import key_value
+from treefreeze._tree.outline import Outline, segments
 
 Matches = dict[str, list[int]]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Integer
 
-from treefreeze._elements.region import Block, Points, Region
 from treefreeze._files.names import unused
+from treefreeze._regions.region import Block, Points, Region
 
 
 def store_region(name: str, region: Region, entries: dict[str, Any]) -> dict[str, Any]:

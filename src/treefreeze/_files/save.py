@@ -4,23 +4,21 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from treefreeze._elements.picks import Pick, fingerprint
-from treefreeze._elements.region import Region
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._files import archive
+from treefreeze._files.archive import PARTS, TIES
 from treefreeze._files.names import file_names
 from treefreeze._files.regions import store_region
 from treefreeze._files.tensors import check_savable
+from treefreeze._regions.picks import Pick, fingerprint
+from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
 from treefreeze._specs.resolve import concrete, resolve
-from treefreeze._trees import leaves
-from treefreeze._trees.containers import is_mutable_leaf, shared_variables
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, remedies, roles
-
-PARTS, TIES = "treefreeze.parts", "treefreeze.ties"
+from treefreeze._tree import leaves
+from treefreeze._tree.containers import is_mutable_leaf, shared_variables
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.outline import Outline, Role, remedies, roles
 
 
 def save(

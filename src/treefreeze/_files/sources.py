@@ -6,12 +6,12 @@ import json
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from treefreeze._elements.region import Region
 from treefreeze._errors import listed, printable, quoted
 from treefreeze._files import archive
+from treefreeze._files.archive import PARTS, TIES
 from treefreeze._files.regions import index_names, restore_region
-from treefreeze._files.save import PARTS, TIES
-from treefreeze._trees.leaves import shape_of
+from treefreeze._regions.region import Region
+from treefreeze._tree.leaves import shape_of
 
 _SINGLE, _INDEX = "model.safetensors", "*.safetensors.index.json"
 

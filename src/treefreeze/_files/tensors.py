@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 
 from treefreeze._errors import quoted
-from treefreeze._trees import leaves
+from treefreeze._tree import leaves
 
 DTYPES = {
     "BOOL": np.dtype(np.bool_),

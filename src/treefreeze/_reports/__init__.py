@@ -1,1 +1,1 @@
-"""Tables, pictures and explanations for people. Nothing in the core imports this package."""
+"""`summary` and `plot`: a table and a picture of what trains."""

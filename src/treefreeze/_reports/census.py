@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treefreeze._elements.picks import Pick, intersection, union
-from treefreeze._elements.region import Block
 from treefreeze._errors import listed, printable, quoted
+from treefreeze._regions.picks import Pick, intersection, union
+from treefreeze._regions.region import Block
+from treefreeze._rules.bounded import BoundedRule
+from treefreeze._rules.mapped import MappedRule
+from treefreeze._rules.rule import Via, as_rules, reach_of
+from treefreeze._rules.tied import TiedRule
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.selection import picked_size
 from treefreeze._specs.spec import display_name
-from treefreeze._split.bounds import BoundedRule
 from treefreeze._split.layout import Layout, Trained
-from treefreeze._split.maps import MappedRule
 from treefreeze._split.planning import plan
-from treefreeze._split.rule import Via, as_rules, reach_of
-from treefreeze._split.ties import TiedRule
-from treefreeze._trees import leaves
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, roles
+from treefreeze._tree import leaves
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.outline import Outline, Role, roles
 
 
 class Entry(NamedTuple):

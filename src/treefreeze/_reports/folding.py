@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treefreeze._reports.census import Entry, index_text
-from treefreeze._trees import leaves
+from treefreeze._tree import leaves
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _SLOT = "\0"  # stands for a number; a printable name has none

@@ -4,23 +4,18 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float, Integer
 
-from treefreeze._elements.picks import fingerprint
-from treefreeze._elements.region import Region
 from treefreeze._errors import listed
+from treefreeze._regions.picks import fingerprint
+from treefreeze._regions.region import Block, Region
 from treefreeze._reports.census import Entry, census, headline, index_text
 from treefreeze._reports.folding import Row, fold
-from treefreeze._reports.thumbnail import fold_point, thumbnail
+from treefreeze._rules.rule import Via
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._split.rule import Via
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import Shape
-from treefreeze._trees.roles import Role
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-else:
-    Figure = Any  # Matplotlib is optional, and slow to import
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import Shape
+from treefreeze._tree.outline import Role
 
 # Orange and blue differ for colour-blind readers, and these two also differ in lightness.
 _TRAINABLE, _FROZEN, _SIZE = "#d95f02", "#bcd4e6", "#777777"
@@ -34,6 +29,14 @@ _THINNEST = 0.015  # of a bar, so that 8 rows in 50,000 still show
 # A name is the user's text, even if it has dollar signs.
 _LITERAL = {"parse_math": False, "usetex": False}
 _MOST_IMAGES, _IMAGES_ACROSS = 9, 3
+
+# Few enough that one cell is several pixels wide, so that a lone selected row still shows.
+_CELLS = 48
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+else:
+    Figure = Any  # Matplotlib is optional, and slow to import
 
 
 def plot(
@@ -201,3 +204,44 @@ def _label(side: Any, shape: Shape, axes: range) -> None:
 
 def _short(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else f"{text[: limit // 3]}...{text[3 - 2 * limit // 3 :]}"
+
+
+def fold_point(shape: Shape) -> int:
+    """How many leading axes run down the image. The others run across."""
+    splits = range(1, len(shape))
+    return min(splits, key=lambda k: max(math.prod(shape[:k]), math.prod(shape[k:])), default=0)
+
+
+def thumbnail(region: Region) -> Float[np.ndarray, "rows columns"]:
+    """The selected share of each cell, in a coarse grid over the array."""
+    split = fold_point(region.shape)
+    down, across = region.shape[:split], region.shape[split:]
+    picked = region.on_host()
+    if isinstance(picked, Block):
+        rows, columns = picked.axes[:split], picked.axes[split:]
+        return np.outer(_line(down, rows), _line(across, columns))
+    height, width = math.prod(down), math.prod(across)
+    row, column = np.divmod(picked.flat.astype(np.int64), width)
+    areas = np.outer(np.diff(_edges(height)), np.diff(_edges(width)))
+    cells = _cell(row, height) * areas.shape[1] + _cell(column, width)
+    return np.bincount(cells, minlength=areas.size).reshape(areas.shape) / areas
+
+
+def _line(shape: Shape, axes: tuple[Any, ...]) -> Float[np.ndarray, " cells"]:
+    """The selected share of each cell along some axes, taken as one."""
+    length = math.prod(shape)
+    if all(indices is None for indices in axes):
+        return np.ones(min(length, _CELLS))
+    lines = [np.arange(n) if at is None else at for n, at in zip(shape, axes, strict=True)]
+    flat = np.ravel(np.ravel_multi_index(np.ix_(*lines), shape))
+    edges = _edges(length)
+    return np.diff(np.searchsorted(flat, edges)) / np.diff(edges)
+
+
+def _edges(length: int) -> Integer[np.ndarray, " edges"]:
+    cells = min(length, _CELLS)
+    return np.arange(cells + 1) * length // cells
+
+
+def _cell(indices: Integer[np.ndarray, " n"], length: int) -> Integer[np.ndarray, " n"]:
+    return np.searchsorted(_edges(length), indices, side="right") - 1

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -11,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Inexact
 
-from treefreeze._jaxprs.derivatives import borrow_slope
-from treefreeze._soft import arguments, kernels, windows
-from treefreeze._trees.leaves import is_traced
+from treefreeze._jaxpr.derivatives import borrow_slope
+from treefreeze._soft import kernels, windows
+from treefreeze._tree.leaves import is_traced
 
 Numbers = ArrayLike | Sequence[Any]
+
+DEFAULT_WIDTH = 0.75
 
 
 def soft_take(
@@ -23,7 +26,7 @@ def soft_take(
     index: Numbers,
     *,
     axis: int | tuple[int, ...] = 0,
-    width: Numbers = arguments.DEFAULT_WIDTH,
+    width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
     mode: Literal["clip", "drop"] = "clip",
@@ -72,7 +75,7 @@ def soft_set(
     value: Numbers,
     *,
     axis: int | tuple[int, ...] = 0,
-    width: Numbers = arguments.DEFAULT_WIDTH,
+    width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
     mode: Literal["clip", "drop"] = "clip",
@@ -111,7 +114,7 @@ def soft_add(
     value: Numbers,
     *,
     axis: int | tuple[int, ...] = 0,
-    width: Numbers = arguments.DEFAULT_WIDTH,
+    width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
     mode: Literal["clip", "drop"] = "clip",
@@ -169,11 +172,11 @@ def _apply(
     mode: Any,
     *values: Any,
 ) -> Any:
-    arguments.check_choice("kernel", kernel, "gaussian", "linear")
-    arguments.check_choice("mode", mode, "clip", "drop")
+    check_choice("kernel", kernel, "gaussian", "linear")
+    check_choice("mode", mode, "clip", "drop")
     array = jnp.asarray(array)
-    axes = arguments.as_axes(axis, array.shape)
-    index, widths = arguments.as_positions(index, axis), arguments.as_widths(width, axis, kernel)
+    axes = as_axes(axis, array.shape)
+    index, widths = as_positions(index, axis), as_widths(width, axis, kernel)
 
     dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.result_type(float)
     # Half precision cannot tell positions apart beyond a few hundred.
@@ -182,7 +185,7 @@ def _apply(
     shape = [length for each, length in enumerate(array.shape) if each not in axes]
     at = windows.points_axis(axes)
     shape[at:at] = index[0].shape
-    values = tuple(arguments.as_values(value, tuple(shape), working) for value in values)
+    values = tuple(as_values(value, tuple(shape), working) for value in values)
 
     radii = None
     if not any(map(is_traced, widths)):
@@ -237,3 +240,103 @@ def _radii(lengths: Sequence[int], count: Any) -> list[int]:
     if jax.export.is_symbolic_dim(count) or count * math.prod(lengths) <= windows.BATCH_ELEMENTS:
         return [max(lengths)]
     return [*(radius for radius in (8, 32, 128) if 4 * radius < max(lengths)), max(lengths)]
+
+
+def check_choice(name: str, given: Any, *choices: str) -> None:
+    if not (isinstance(given, str) and given in choices):
+        options = " or ".join(f'"{choice}"' for choice in choices)
+        raise ValueError(f"`{name}` must be {options}, but it is {given!r}.")
+
+
+def as_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        axes = tuple(map(operator.index, axis if isinstance(axis, tuple) else (axis,)))
+    except TypeError:
+        hint = " To index the flattened array, pass array.ravel()." if axis is None else ""
+        raise TypeError(
+            f"`axis` must be a Python int or a tuple of them, but it is {axis!r}.{hint}"
+        ) from None
+    for each in axes:
+        if not -len(shape) <= each < len(shape) or shape[each] == 0:
+            raise ValueError(f"An array of shape {shape} has no elements along axis {each}.")
+    axes = tuple(each % len(shape) for each in axes)
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"`axis` must name one or more different axes, but it is {axis}.")
+    return axes
+
+
+def as_positions(index: Any, axis: Any) -> list[Any]:
+    """An array of positions for each axis, all of one shape."""
+    if not isinstance(axis, tuple):
+        index = (index,)
+    elif not isinstance(index, tuple) or len(index) != len(axis):
+        found = f"has {len(index)}" if isinstance(index, tuple) else "is not a tuple"
+        raise TypeError(
+            f"With axis={axis}, `index` must be a tuple with an entry for each axis, but it "
+            f"{found}. For an array with a point in each row, pass tuple(points.T)."
+        )
+    positions = [_as_array("index", each) for each in index]
+    for each in positions:
+        if jnp.iscomplexobj(each) or each.dtype == bool:
+            raise TypeError(f"`index` must hold real positions, but its dtype is {each.dtype}.")
+    shapes = [each.shape for each in positions]
+    try:
+        shape = jnp.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"The entries of `index` have shapes {shapes}, which do not broadcast together. For "
+            "every pairing of rows and columns, pass (rows[:, None], columns)."
+        ) from None
+    return [jnp.broadcast_to(each, shape) for each in positions]
+
+
+def as_widths(width: Any, axis: Any, kernel: str) -> list[Any]:
+    """A number for each axis."""
+    count = len(axis) if isinstance(axis, tuple) else 1
+    several = isinstance(width, tuple | list) or np.ndim(width) == 1
+    widths = list(width) if several and isinstance(axis, tuple) else [width] * count
+    if len(widths) != count or not all(map(_is_width, widths)):
+        more = ", or one for each axis" if isinstance(axis, tuple) else ""
+        hint = f" Leave it out for the default of {DEFAULT_WIDTH}." if width is None else ""
+        raise ValueError(
+            f"`width` must be one number that is not negative{more}, but it is {width!r}.{hint}"
+        )
+    if kernel == "linear" and any(is_traced(each) or each != DEFAULT_WIDTH for each in widths):
+        raise ValueError(
+            'kernel="linear" always reads the two nearest elements, so it takes no `width`. '
+            'Leave that out, or use kernel="gaussian".'
+        )
+    return widths
+
+
+def as_values(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    value = _as_array("value", value)
+    if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError("`value` is complex but the array is real. Make the array complex first.")
+    try:
+        return jnp.broadcast_to(value.astype(dtype), shape)
+    except ValueError:
+        raise ValueError(
+            f"`value` has shape {value.shape}, which does not broadcast to {shape}, "
+            "the shape of the array with `index` in place of the indexed axes."
+        ) from None
+
+
+def _as_array(name: str, given: Any) -> Any:
+    try:
+        return jnp.asarray(given)
+    except (TypeError, ValueError) as error:
+        hint = " For points in several dimensions, `axis` must be a tuple too."
+        raise TypeError(
+            f"`{name}` must be a number or an array of numbers, but it is {given!r:.80}."
+            + (hint if name == "index" and isinstance(given, tuple) else "")
+        ) from error
+
+
+def _is_width(width: Any) -> bool:
+    if isinstance(width, tuple | list) or np.ndim(width) != 0 or np.iscomplexobj(width):
+        return False
+    try:
+        return is_traced(width) or bool(width >= 0)
+    except TypeError:
+        return False

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treefreeze._jaxprs.derivatives import borrow_slope
+from treefreeze._jaxpr.derivatives import borrow_slope
 from treefreeze._soft.kernels import Taps
 
 # The windows of a batch of points hold this many elements, or as many as the array if that is more.

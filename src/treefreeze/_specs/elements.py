@@ -9,13 +9,13 @@ from typing import Any, Final
 import numpy as np
 from jaxtyping import ArrayLike
 
-from treefreeze._elements.grid import Grid
-from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, quoted
+from treefreeze._regions.grid import Grid
+from treefreeze._regions.picks import Draft
 from treefreeze._specs.predicates import call_on
 from treefreeze._specs.spec import Query, Spec, display_name
-from treefreeze._trees.flatten import flatten
-from treefreeze._trees.leaves import Shape, describe, is_array, is_traced
+from treefreeze._tree.flatten import flatten
+from treefreeze._tree.leaves import Shape, describe, is_array, is_traced
 
 
 class _DoesNotApply(Exception):

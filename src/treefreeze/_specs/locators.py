@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from types import UnionType
 from typing import Any
 
-from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, listed, printable, quoted
-from treefreeze._specs import globs, hints
+from treefreeze._regions.picks import Draft
+from treefreeze._specs import globs
 from treefreeze._specs.predicates import as_bool
 from treefreeze._specs.spec import Query, Spec, display_name
-from treefreeze._trees.flatten import children
-from treefreeze._trees.leaves import describe
-from treefreeze._trees.outline import Node, Outline
+from treefreeze._tree.flatten import children
+from treefreeze._tree.leaves import describe
+from treefreeze._tree.outline import Node, Outline
 
 Pattern = str | re.Pattern[str] | Callable[[str], Any]
 
@@ -106,14 +106,14 @@ class Path(Locator):
         for reading, choices, _ in readings:
             if used and (unused := choices - used) and not self.optional:
                 what = f'The alternative "{printable(min(unused)[1])}" of path({quoted(pattern)})'
-                raise self._no_match(what, hints.advice(reading, query.outline.root), query)
+                raise self._no_match(what, globs.advice(reading, query.outline.root), query)
         return [position for _, _, found in readings for position in found]
 
     def _advice(self, target: Any, query: Query) -> str:
         if isinstance(target, str):
-            return hints.advice(next(globs.expand(target))[0], query.outline.root)
+            return globs.advice(next(globs.expand(target))[0], query.outline.root)
         if isinstance(target, re.Pattern):
-            return hints.near_names(re.sub(r"[^\w.]", "", target.pattern), query.outline.root)
+            return globs.near_names(re.sub(r"[^\w.]", "", target.pattern), query.outline.root)
         return f"Its leaves are named {listed(list(map(repr, query.outline.names)))}."
 
     def __repr__(self) -> str:
@@ -202,7 +202,7 @@ class At(Locator):
                 return
             else:
                 missing = getattr(error, "name", None) or str(error).strip("'")
-                advice = hints.near_names(missing, query.outline.root)
+                advice = globs.near_names(missing, query.outline.root)
             raised = f"{type(error).__name__}: {error}"
             problem = f"The getter raised {printable(raised)}\n  {advice}"
             raise self._no_match(repr(self), problem, query) from error

@@ -6,11 +6,11 @@ from typing import Any, Final, NoReturn
 
 import numpy as np
 
-from treefreeze._elements.picks import Draft
 from treefreeze._errors import SelectionError, quoted
+from treefreeze._regions.picks import Draft
 from treefreeze._specs.spec import Query, Spec, display_name
-from treefreeze._trees import leaves
-from treefreeze._trees.roles import Role, roles
+from treefreeze._tree import leaves
+from treefreeze._tree.outline import Role, roles
 
 
 def call_on(spec: Spec, function: Callable[[Any], Any], query: Query, position: int) -> Any:

@@ -4,19 +4,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treefreeze._elements.picks import Draft, Pick, TracedPick, both, settle
 from treefreeze._errors import SelectionError, listed, quoted
-from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._regions.picks import Draft, Pick, TracedPick, both, settle
+from treefreeze._specs.coerce import Branch, Prefix, SpecLike, as_spec
 from treefreeze._specs.locators import Locator
 from treefreeze._specs.predicates import is_parameter
-from treefreeze._specs.prefix import Branch, Prefix
 from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._specs.spec import Query, Spec
-from treefreeze._trees.containers import would_train
-from treefreeze._trees.flatten import IsLeaf, PyTree
-from treefreeze._trees.leaves import describe, is_traced
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, remedies, roles
+from treefreeze._tree.containers import would_train
+from treefreeze._tree.flatten import IsLeaf, PyTree, replaced
+from treefreeze._tree.leaves import describe, is_traced
+from treefreeze._tree.outline import Outline, Role, remedies, roles
 
 
 def select(tree: PyTree, spec: SpecLike) -> Selection:
@@ -187,3 +185,9 @@ def _explain_leaves(positions: Sequence[int], query: Query) -> str:
         for p in positions
     ]
     return "\n  ".join([f"{listed(facts, 3)}.", *remedies(found[p] for p in positions)])
+
+
+def resolve_among(outline: Outline, spec: Spec, positions: Sequence[int]) -> list[TracedPick]:
+    """What a spec selects of each leaf, if it is asked only about those at `positions`."""
+    picks = list(map(settle, spec._pick(Query(outline, positions))))
+    return replaced([False] * len(outline.leaves), positions, picks)

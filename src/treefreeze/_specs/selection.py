@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from treefreeze._elements.picks import Draft, Pick, fingerprint
-from treefreeze._elements.region import Region
 from treefreeze._errors import SelectionError, listed, printable, quoted
+from treefreeze._regions.picks import Draft, Pick, fingerprint
+from treefreeze._regions.region import Region
 from treefreeze._specs.spec import Query, Spec
-from treefreeze._trees.leaves import Shape, is_inexact_array, shape_of, size_of
-from treefreeze._trees.outline import Node, Outline
+from treefreeze._tree.leaves import Shape, is_inexact_array, shape_of, size_of
+from treefreeze._tree.outline import Node, Outline
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

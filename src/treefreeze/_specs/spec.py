@@ -2,11 +2,13 @@
 
 import abc
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
-from treefreeze._elements.picks import Draft, both, either, negate
-from treefreeze._trees.outline import Node, Outline
+from treefreeze._regions.picks import Draft, both, either, negate
+from treefreeze._tree.outline import Node, Outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,3 +176,13 @@ def _operand(spec: Spec) -> str:
 def display_name(function: Any) -> str:
     """How a spec's `repr` shows a function or a type."""
     return getattr(function, "__name__", None) or repr(function)
+
+
+def named_and_excluded(spec: Spec) -> tuple[Spec, Spec]:
+    """Two specs whose difference is `spec`: `(a, b)` for `a - b`, and `(True, b)` for `~b`."""
+    if isinstance(spec, _Not):
+        return Constant(True), spec.spec
+    if not isinstance(spec, _And):
+        return spec, Constant(False)
+    named, excluded = zip(*map(named_and_excluded, spec._operands()), strict=True)
+    return functools.reduce(operator.and_, named), functools.reduce(operator.or_, excluded)

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treefreeze._elements.picks import Pick, packed_shape
-from treefreeze._elements.region import Region
 from treefreeze._errors import listed, quoted
-from treefreeze._halves.packed import Packed
+from treefreeze._regions.picks import Pick, packed_shape
+from treefreeze._regions.region import Region
+from treefreeze._rules.low_rank import Factoring, LowRank, LowRankRule
+from treefreeze._rules.mapped import MappedPart
+from treefreeze._rules.rule import Rule, reach_of
+from treefreeze._rules.tied import Sources
 from treefreeze._specs.selection import Selection
-from treefreeze._split.low_rank import Factoring, LowRank, LowRankRule
-from treefreeze._split.maps import MappedPart
-from treefreeze._split.rule import Rule, reach_of
-from treefreeze._split.ties import Sources
-from treefreeze._trees import containers
-from treefreeze._trees.flatten import PyTree, flatten
-from treefreeze._trees.leaves import Shape, describe, is_numeric, shape_of
-from treefreeze._trees.outline import Outline
+from treefreeze._split.halves import Packed
+from treefreeze._tree import containers
+from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._tree.leaves import Shape, describe, is_numeric, shape_of
+from treefreeze._tree.outline import Outline
 
 
 class Structure:

@@ -8,24 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treefreeze._elements.bits import mesh_sharding
-from treefreeze._elements.dense_points import places_of
-from treefreeze._elements.picks import Pick, difference, intersection, union, within
-from treefreeze._elements.region import Points
 from treefreeze._errors import SelectionError, listed, quoted, warn
+from treefreeze._regions.arrays import mesh_sharding
+from treefreeze._regions.picks import Pick, difference, intersection, union, within
+from treefreeze._regions.region import Points, places_of
+from treefreeze._rules.bounded import BoundedRule, check_fits
+from treefreeze._rules.low_rank import Factoring, LowRankRule, factoring
+from treefreeze._rules.mapped import MappedPart, MappedRule
+from treefreeze._rules.rule import Rule
+from treefreeze._rules.tied import Picks, TiedRule, Ties
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._specs.exclusions import named_and_excluded
 from treefreeze._specs.resolve import check_reach, concrete, resolve_trainable
 from treefreeze._specs.selection import selection_of
-from treefreeze._split.bounds import BoundedRule, check_fits
+from treefreeze._specs.spec import named_and_excluded
 from treefreeze._split.layout import Layout, Structure, Trained
-from treefreeze._split.low_rank import Factoring, LowRankRule, factoring
-from treefreeze._split.maps import MappedPart, MappedRule
-from treefreeze._split.rule import Rule
-from treefreeze._split.ties import Picks, TiedRule, Ties
-from treefreeze._trees.leaves import is_array, is_number
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, roles
+from treefreeze._tree.leaves import is_array, is_number
+from treefreeze._tree.outline import Outline, Role, roles
 
 _MAY_OVERLAP = [{TiedRule, BoundedRule}, {TiedRule, MappedRule}, {BoundedRule}]
 

@@ -11,19 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from treefreeze._elements.bits import as_vector, laid_out, mesh_sharding, sharded_like
-from treefreeze._elements.picks import flat_indices, take
 from treefreeze._errors import quoted
+from treefreeze._regions.arrays import as_vector, laid_out, mesh_sharding, sharded_like
+from treefreeze._regions.picks import flat_indices, take
+from treefreeze._rules.rule import Via, element_name
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout
-from treefreeze._split.rest import Rest, layout_of
-from treefreeze._split.rule import Via, element_name
-from treefreeze._split.split import split
+from treefreeze._split.split import Rest, layout_of, split
 from treefreeze._split.values import dense_leaves, model_leaves
-from treefreeze._trees import leaves
-from treefreeze._trees.flatten import PyTree, flatten
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, roles
+from treefreeze._tree import leaves
+from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._tree.outline import Outline, Role, roles
 
 
 @jax.tree_util.register_pytree_node_class

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from treefreeze._elements.bits import laid_out
-from treefreeze._elements.composite import Adapted, Patched
-from treefreeze._elements.dense_points import put_by_gather
-from treefreeze._elements.picks import Pick, packed_shape, take, within
-from treefreeze._elements.region import Block, Points, Region
-from treefreeze._split import bounds, maps
+from treefreeze._regions.arrays import laid_out
+from treefreeze._regions.composite import Adapted, Patched
+from treefreeze._regions.picks import Pick, packed_shape, take, within
+from treefreeze._regions.region import Block, Points, Region, put_by_gather
+from treefreeze._rules.bounded import BoundedRule, onto_limits, packed_limits
+from treefreeze._rules.low_rank import initial_factors
+from treefreeze._rules.mapped import from_model, to_model
+from treefreeze._rules.rule import first_element, reach_of
 from treefreeze._split.layout import Layout, Trained
-from treefreeze._split.low_rank import initial_factors
-from treefreeze._split.rule import first_element, reach_of
-from treefreeze._trees.leaves import as_strong_array, is_too_wide, is_traced, on_host
+from treefreeze._tree.leaves import as_strong_array, is_array, is_too_wide, is_traced, on_host
 
 
 def packed(pick: Pick, leaf: Any) -> Any:
@@ -61,11 +61,11 @@ def initial_arrays(
             values, dtype = free[position], _dtype(leaf)
             if position in limits:
                 low, high = limits[position]
-                values = bounds.onto_limits(values, low, high, name, shape, dtype, leaf.free)
+                values = onto_limits(values, low, high, name, shape, dtype, leaf.free)
             for index, pick in leaf.mappings:
                 skipped = within(leaf.free, (known or {}).get(position, False))
                 place = name, shape, leaf.free
-                values = maps.from_model(rules[index], pick, values, skipped, *place)
+                values = from_model(rules[index], pick, values, skipped, *place)
             arrays.append(values)
     return arrays
 
@@ -102,7 +102,7 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
 
 def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
     """By position, the low and high limits of the free elements of each leaf that has any."""
-    rules = [rule for rule in layout.rules if isinstance(rule, bounds.BoundedRule)]
+    rules = [rule for rule in layout.rules if isinstance(rule, BoundedRule)]
     reaches = [reach_of(rule)[0] for rule in rules]
     by_position = {leaf.position: leaf for leaf in layout.trained}
     limits: dict[int, Any] = {}
@@ -126,7 +126,7 @@ def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
         position, shape = leaf.position, layout.structure.shapes[leaf.position]
         if reached[position] is False or leaf.factoring:
             continue
-        low, high = bounds.packed_limits(rule, reached[position], shape, _dtype(leaf), leaf.pick)
+        low, high = packed_limits(rule, reached[position], shape, _dtype(leaf), leaf.pick)
         if not leaf.sources or leaf.sources.index is None:
             tighten(leaf.sources.positions[0] if leaf.sources else position, low, high)
             continue
@@ -145,7 +145,7 @@ def within_limits(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
     for (leaf, _, name, shape, free), values in zip(layout.parameters, arrays, strict=True):
         if leaf.position in limits:
             low, high = limits[leaf.position]
-            values = bounds.onto_limits(values, low, high, name, shape, _dtype(leaf), free)
+            values = onto_limits(values, low, high, name, shape, _dtype(leaf), free)
         result.append(values)
     return result
 
@@ -172,7 +172,7 @@ def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
         leaf = parameter.leaf
         if parameter.factor == "up":
             array = free[leaf.position], array
-        free[leaf.position] = maps.to_model(layout.rules, leaf.mappings, array)
+        free[leaf.position] = to_model(layout.rules, leaf.mappings, array)
     values, dtypes = {}, {leaf.position: _dtype(leaf) for leaf in layout.trained}
     for leaf in layout.trained:
         dtype = dtypes[leaf.position]
@@ -220,3 +220,15 @@ def dense_leaves(leaves: Sequence[Any]) -> list[Any]:
     built = {id(x): x for x in leaves if isinstance(x, Patched | Adapted)}
     built = {key: x.dense() for key, x in built.items()}
     return [built.get(id(leaf), leaf) for leaf in leaves]
+
+
+def plain_leaves(layout: Layout, arrays: Sequence[Any], *, merge: bool = True) -> list[Any]:
+    """The leaves of the model that `combine` gives. Without `merge`, factors are left out."""
+    leaves = model_leaves(layout, arrays)
+    leaves = dense_leaves([x.base if isinstance(x, Adapted) and not merge else x for x in leaves])
+    for leaf in layout.trained:
+        # JAX trains a rounded copy of a float64 NumPy array, but the model keeps its dtype.
+        values = leaves[leaf.position]
+        if is_array(values) and values.dtype != leaf.dtype and not is_traced(values):
+            leaves[leaf.position] = np.asarray(values).astype(leaf.dtype)
+    return leaves

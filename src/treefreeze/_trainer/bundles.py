@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from treefreeze._trees.leaves import Shape, committed_sharding
+from treefreeze._tree.leaves import Shape, committed_sharding
 
 _SMALL = 1024  # elements; a larger array costs more to copy than to pass
 _FEWEST, _MOST = 8, 48  # arrays in a bundle; XLA is slow to compile a longer one

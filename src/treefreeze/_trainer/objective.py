@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from treefreeze._elements.picks import take
+from treefreeze._calls.arguments import Call
+from treefreeze._calls.tracing import value_and_aux
 from treefreeze._errors import listed, quoted
+from treefreeze._regions.picks import take
 from treefreeze._split.layout import Layout
-from treefreeze._trainer.contents import in_nnx_objects
-from treefreeze._transforms.arguments import Call
-from treefreeze._transforms.tracing import value_and_aux
-from treefreeze._trees import containers
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
-from treefreeze._trees.outline import Outline
-from treefreeze._trees.roles import Role, roles
+from treefreeze._trainer.state import in_nnx_objects
+from treefreeze._tree import containers
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
+from treefreeze._tree.outline import Outline, Role, roles
 
 
 class Outcome(NamedTuple):

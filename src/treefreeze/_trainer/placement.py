@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from treefreeze._compat import single_device_sharding
-from treefreeze._trees.leaves import as_strong_array, committed_sharding, is_too_wide
+from treefreeze._tree.leaves import as_strong_array, committed_sharding, is_too_wide
 
 
 def home_of(arrays: Iterable[Any]) -> Sharding | None:

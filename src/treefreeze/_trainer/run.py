@@ -12,21 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from treefreeze._jit.programs import Programs
+from treefreeze._calls.arguments import Call
+from treefreeze._filters.jit_cache import Programs
 from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout
-from treefreeze._split.rest import plain_leaves
+from treefreeze._split.values import plain_leaves
 from treefreeze._trainer import statistics
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._trainer.compiled import CompiledStep, with_changes
-from treefreeze._trainer.contents import Contents
-from treefreeze._trainer.guard import Monitor, bundling_for, report
+from treefreeze._trainer.finite_check import Monitor, bundling_for, report
 from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import home_of, placed
-from treefreeze._trainer.step import Step, Stepped, places_of_kept
-from treefreeze._transforms.arguments import Call
-from treefreeze._trees.leaves import is_inexact_array, is_staging, is_traced
+from treefreeze._trainer.state import Contents
+from treefreeze._trainer.step import CompiledStep, Step, Stepped, places_of_kept, with_changes
+from treefreeze._tree.leaves import is_inexact_array, is_staging, is_traced
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
 _LOST = (

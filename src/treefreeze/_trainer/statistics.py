@@ -7,11 +7,10 @@ import numpy as np
 
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._split.layout import Layout
-from treefreeze._trees import containers
-from treefreeze._trees.flatten import PyTree
-from treefreeze._trees.leaves import is_inexact_array, on_host
-from treefreeze._trees.outline import Node, Outline, segments
-from treefreeze._trees.roles import Role, roles
+from treefreeze._tree import containers
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import is_inexact_array, on_host
+from treefreeze._tree.outline import Node, Outline, Role, roles, segments
 
 _EQUINOX = "model = equinox.tree_at(where, model, replace_fn=equinox.nn.inference_mode)"
 _NNX = "call the layer's .eval() before making the Trainer"

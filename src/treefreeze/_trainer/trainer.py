@@ -10,27 +10,38 @@ from typing import Any, Generic, TypeVar
 import jax
 from jaxtyping import Array, Float
 
+from treefreeze._calls.tracing import ShortTraceback
+from treefreeze._calls.wrapper import expose_self
+from treefreeze._combined.combined import call_combined
 from treefreeze._errors import listed, quoted, warn
-from treefreeze._jit.jit import filter_jit
-from treefreeze._optimizers.calling import Optimizer, with_extra_args
+from treefreeze._filters.jit import filter_jit
+from treefreeze._optim.compat import Optimizer, with_extra_args
+from treefreeze._rules.rule import Via, as_rules
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
 from treefreeze._split.planning import plan
-from treefreeze._split.rest import Rest, layout_of
-from treefreeze._split.rule import Via, as_rules
+from treefreeze._split.split import Rest, layout_of
 from treefreeze._split.values import initial_arrays
-from treefreeze._trainer import checkpoint, contents, loop, resplit
-from treefreeze._trainer.contents import Contents
-from treefreeze._trainer.guard import report
+from treefreeze._trainer import checkpoint
+from treefreeze._trainer.finite_check import report
+from treefreeze._trainer.fit import fit
 from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import mesh_of_traced
 from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
-from treefreeze._transforms.combined import call_combined
-from treefreeze._transforms.tracing import ShortTraceback
-from treefreeze._transforms.wrapper import expose_self
-from treefreeze._trees.containers import is_linen_collection
-from treefreeze._trees.flatten import PyTree, flatten
+from treefreeze._trainer.state import (
+    Contents,
+    after_new_values,
+    outline_to_train,
+    reselected,
+    with_model,
+    with_opt_state,
+    with_optimizer,
+    with_params,
+    with_snapshots,
+)
+from treefreeze._tree.containers import is_linen_collection
+from treefreeze._tree.flatten import PyTree, flatten
 
 _Model = TypeVar("_Model")
 _T = TypeVar("_T")
@@ -95,12 +106,12 @@ class Trainer(Generic[_Model]):
     ) -> None:
         if not callable(loss):
             raise TypeError("The loss comes first: Trainer(loss, model, optimizer).")
-        optimizer, outline = with_extra_args(optimizer), contents.outline_to_train(model)
+        optimizer, outline = with_extra_args(optimizer), outline_to_train(model)
         layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
         if trainable is True:
             _warn_of_collections(outline, layout.picks())
         arrays = initial_arrays(layout, outline.leaves)
-        first = Contents(optimizer, contents.with_snapshots(layout), arrays, state, None)
+        first = Contents(optimizer, with_snapshots(layout), arrays, state, None)
         objective = Objective(expose_self(loss), has_aux, has_state=state is not None)
         trace = None if trace is False else as_spec(trace)
         self._run = Run(objective, first.restarted(), donate, trace)
@@ -228,7 +239,7 @@ class Trainer(Generic[_Model]):
             raise ValueError(f"`every` is a whole number of steps, at least 1, and is {every!r}.")
         bound = None if callback is None else functools.partial(callback, self)
         with ShortTraceback():
-            return loop.fit(self._run, batches, steps, progress, bound, every)
+            return fit(self._run, batches, steps, progress, bound, every)
 
     def evaluate(self, fun: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call `fun(model, *args, **kwargs)` on the current model, and copy nothing large.
@@ -276,17 +287,17 @@ class Trainer(Generic[_Model]):
         with HeldSignals(), self._run.lock:
             new = old = self._run.contents()
             if model is not None:
-                new = resplit.with_model(new, model)
+                new = with_model(new, model)
             if params is not None:
-                new = contents.with_params(new, params)
+                new = with_params(new, params)
             if optimizer is not None:
-                new = contents.with_optimizer(
+                new = with_optimizer(
                     new, with_extra_args(optimizer), opt_state is not None or not old.remembers
                 )
             if opt_state is None and (model is not None or params is not None):
-                new = contents.after_new_values(new)
+                new = after_new_values(new)
             if opt_state is not None:
-                new = contents.with_opt_state(new, opt_state, old.cohorts)
+                new = with_opt_state(new, opt_state, old.cohorts)
             if state is not None:
                 new = dataclasses.replace(new, state=state)
             self._run.load(new)
@@ -318,7 +329,7 @@ class Trainer(Generic[_Model]):
         with HeldSignals(), self._run.lock:
             old = self._run.contents()
             rules = old.layout.rules if via is None else as_rules(via)
-            self._run.load(resplit.reselected(old, trainable, frozen, rules, fresh))
+            self._run.load(reselected(old, trainable, frozen, rules, fresh))
 
     def save(self, file: str | os.PathLike[str], whole: bool = True) -> None:
         """Write the run: the model, its masters, both states, the selection and the step count.

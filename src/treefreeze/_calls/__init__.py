@@ -1,0 +1,1 @@
+"""What every function transform needs: wrapping a function, naming its arguments, tracing it."""

@@ -1,0 +1,16 @@
+"""`combined`: running a function on arrays that are a frozen base and a small trained part.
+
+`rewriter` goes forward through the function's jaxpr with `composites` in place of those arrays. It
+holds a table of rules, which the modules imported here fill. JAX then differentiates what comes
+out, in which the base has no tangent. An operation without a rule gets the full array, so a
+missing rule costs only time.
+"""
+
+from treefreeze._combined import (  # noqa: F401 (they register)
+    control,
+    custom,
+    elementwise,
+    lookups,
+    products,
+    shapes,
+)

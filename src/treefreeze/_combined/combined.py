@@ -1,0 +1,166 @@
+"""`combined`: a function of a model, as a function of its split."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from treefreeze._calls.tracing import ShortTraceback, trace_call
+from treefreeze._calls.wrapper import Wrapper
+from treefreeze._combined.composites import as_value
+from treefreeze._combined.rewriter import Rewriter
+from treefreeze._errors import quoted
+from treefreeze._jaxpr.walk import ClosedJaxpr
+from treefreeze._regions.composite import Adapted, Patched
+from treefreeze._regions.picks import TracedPick
+from treefreeze._regions.region import Points
+from treefreeze._split.layout import Layout
+from treefreeze._split.split import Rest, combine, composite_leaves, layout_of
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import is_staging, is_traced
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_LOGGER = logging.getLogger("treefreeze")
+
+
+def combined(
+    fun: Callable[Concatenate[Any, _P], _T],
+) -> Callable[Concatenate[PyTree, Rest, _P], _T]:
+    """Turn a function of a model into a function of the `params` and `rest` from `split`.
+
+    `combined(fun)(params, rest, *args)` equals `fun(combine(params, rest), *args)`, up to rounding.
+    But under `jax.jit` it builds no full-size array, and no full-size gradient, for a leaf of which
+    only some rows, columns or layers, or two low-rank factors, train. That holds under `jax.grad`,
+    `jvp`, `hessian` and `vmap`, with no change to `fun`. Outside `jit` nothing is saved, and `fun`
+    may branch on values.
+
+    A use of such a leaf that needs all of it, such as an FFT, gets the full array. That is slower
+    but right, and the `"treefreeze"` logger names the leaf and your line at level `INFO`.
+
+    Args:
+        fun: A function whose first argument is the model. Its other arguments, and its result, may
+            be anything.
+
+    Returns:
+        A function of `params`, `rest`, and then the other arguments of `fun`.
+
+    Examples:
+        >>> def loss(model, tokens):
+        ...     return model["table"][tokens].sum()
+        >>> params, rest = tfz.split({"table": jnp.ones((10_000, 2))}, trainable=tfz.index[-2:])
+        >>> gradient = jax.jit(jax.grad(tfz.combined(loss)))
+        >>> gradient(params, rest, jnp.array([3, 9999, 9999]))["table"].values.tolist()
+        [[0.0, 0.0], [2.0, 2.0]]
+    """
+    return Combined(fun)
+
+
+class Combined(Wrapper):
+    def __init__(self, fun: Any, options: None = None) -> None:
+        super().__init__(fun, options)
+        # `jax.jit` finds `static_argnames` by the signature, so it must have the added argument.
+        own = inspect.signature(self.__call__)
+        signature = getattr(self, "__signature__", own)
+        parameters = list(signature.parameters.values())
+        is_plain = parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        if (
+            signature is own
+            or not is_plain
+            or {p.name for p in parameters[1:]} & {"params", "rest"}
+        ):
+            self.__signature__ = own
+        else:
+            first = list(own.parameters.values())[:2]
+            self.__signature__ = signature.replace(parameters=[*first, *parameters[1:]])
+        noted = [p for p in self.__signature__.parameters.values() if p.annotation is not p.empty]
+        self.__annotations__ = {p.name: p.annotation for p in noted}
+
+    def __call__(self, params: PyTree, rest: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ShortTraceback():
+            return call_combined(self.__wrapped__, params, rest, args, kwargs)[0]
+
+
+def call_combined(
+    fun: Callable[..., Any], params: PyTree, rest: Any, args: Any, kwargs: Any
+) -> tuple[Any, dict[str, str]]:
+    """The result, and by name, why each partly trained leaf that was built whole had to be."""
+    layout = layout_of(rest)
+    with ShortTraceback():
+        # To rewrite `fun` takes its program, and outside `jit` it may branch on values.
+        if not is_staging():
+            return fun(combine(params, rest), *args, **kwargs), {}
+        result, fallbacks = _call_staged(fun, layout, composite_leaves(params, rest), args, kwargs)
+    picks = {layout.names[leaf.position]: leaf.pick for leaf in layout.trained}
+    fallbacks = {
+        name: reason for name in picks if (reason := fallbacks.get(name) or unsuitable(picks[name]))
+    }
+    log_fallbacks(fallbacks)
+    return result, fallbacks
+
+
+def _call_staged(
+    fun: Callable[..., Any], layout: Layout, leaves: list[Any], args: Any, kwargs: Any
+) -> tuple[Any, dict[str, str]]:
+    trained = [(layout.names[leaf.position], leaves[leaf.position]) for leaf in layout.trained]
+    composites = [(name, x) for name, x in trained if isinstance(x, Patched | Adapted)]
+    if not composites:
+        return fun(layout.unflatten(leaves), *args, **kwargs), {}
+
+    def with_model(arrays: Any, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        stand_ins = {id(x): array for (_, x), array in zip(composites, arrays, strict=True)}
+        return fun(layout.unflatten([stand_ins.get(id(x), x) for x in leaves]), *args, **kwargs)
+
+    avals = [_type_of(leaf) for _, leaf in composites]
+    call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
+    moving = [x for _, x in trained]
+    outputs, fallbacks = run_rewritten(call.program, call.inputs, composites, moving)
+    return call.finish(outputs), fallbacks
+
+
+def _type_of(leaf: Patched | Adapted) -> Any:
+    return jax.make_jaxpr(lambda: jnp.asarray(leaf.dense()))().out_avals[0]
+
+
+def unsuitable(pick: TracedPick) -> str | None:
+    """Why no work can be saved for this selection, whatever the function."""
+    if isinstance(pick, Points):
+        return "the selected elements are scattered, rather than whole rows, columns or layers"
+    is_known = not any(map(is_traced, jax.tree.leaves(pick)))
+    return None if is_known else "its mask is traced, so fix it first with `select`"
+
+
+def log_fallbacks(fallbacks: Mapping[str, str | None]) -> None:
+    for name, reason in fallbacks.items():
+        if reason:
+            _LOGGER.info("The whole gradient of %s is computed: %s.", quoted(name), reason)
+
+
+def run_rewritten(
+    closed: ClosedJaxpr,
+    inputs: Sequence[Any],
+    composites: Sequence[tuple[str, Patched | Adapted]],
+    trained: Sequence[Any],
+) -> tuple[list[Any], dict[str, str]]:
+    """Run a program on `inputs`, and then `composites`, without building those.
+
+    Args:
+        closed: The program.
+        inputs: Plain arrays.
+        composites: Each with its leaf's name.
+        trained: The arrays that depend on trained values, whether or not they are inputs.
+
+    Returns:
+        The results; and by name, why each leaf that had to be built was.
+    """
+    rewriter = Rewriter()
+    rewriter.note_moving(trained)
+    leaves = {as_value(leaf, name): leaf for name, leaf in composites}
+    results = rewriter.run(closed, [*inputs, *leaves])
+    # If nothing reads a result, then nothing is built for it once the program is compiled.
+    own = {id(value): leaf for value, leaf in leaves.items()}
+    arrays = [own[id(x)].dense() if id(x) in own else rewriter.array(x) for x in results]
+    return arrays, rewriter.fallbacks

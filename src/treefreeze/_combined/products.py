@@ -1,0 +1,209 @@
+"""Rules for matrix products and convolutions."""
+
+import functools
+import itertools
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from treefreeze._combined.blocks import Part
+from treefreeze._combined.composites import (
+    AdaptedValue,
+    Composite,
+    Frozen,
+    PatchedValue,
+    add_update,
+    wider,
+)
+from treefreeze._combined.rewriter import Rewriter, apply, apply_packed, rewrites
+from treefreeze._combined.skipping_dot import LabelledArray, contract, labels_of, skipping_dot
+from treefreeze._jaxpr.walk import atom_shape, is_inexact
+from treefreeze._regions.arrays import is_split
+from treefreeze._tree.flatten import replaced
+
+
+@rewrites(Frozen, "conv_general_dilated", "dot_general", "mul")
+def _frozen_product(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+    side = 1 if isinstance(operands[1], Frozen) else 0
+    if not any(map(rewriter.moves, operands)):
+        return Frozen.of(apply(eqn, list(map(rewriter.array, operands))))
+    other = rewriter.array(operands[1 - side])
+    return operands[side].use(lambda array: apply(eqn, _pair(array, other, side)))
+
+
+def _pair(own: Any, other: Any, side: int) -> list[Any]:
+    return [other, own] if side else [own, other]
+
+
+@rewrites((PatchedValue, AdaptedValue), "dot_general")
+def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+    side = 1 if isinstance(operands[1], Composite) else 0
+    w, x = operands[side], operands[1 - side]
+    x = x if isinstance(x, Composite) else jnp.asarray(rewriter.array(x))
+    if isinstance(w, AdaptedValue):
+        product = functools.partial(_adapted_dot, eqn, side, w)
+    else:
+        plain = isinstance(x, Composite) or not is_inexact(eqn.invars[side])
+        product = functools.partial(_patched_dot, eqn, side, w, plain)
+    if isinstance(x, Composite):
+        return rewriter.call(eqn, product, x)
+    return product(x)
+
+
+def _labels(eqn: JaxprEqn, side: int) -> tuple[list[Any], list[Any], list[Any]]:
+    """Labels for the axes of the operand at `side`, the other one, and the result."""
+    ranks = (len(atom_shape(atom)) for atom in eqn.invars)
+    *labels, result = labels_of(eqn.params["dimension_numbers"], *ranks)
+    return labels[side], labels[1 - side], result
+
+
+def _on_labels(part: Part, own: Sequence[Any], shape: Any, labels: Sequence[Any]) -> Part:
+    """The part of another array that is cut along the axes that it shares."""
+    return part.moved(shape, {a: own.index(name) for a, name in enumerate(labels) if name in own})
+
+
+def _patched_dot(eqn: JaxprEqn, side: int, w: PatchedValue, plain: bool, x: Any) -> Any:
+    own, others, result = _labels(eqn, side)
+    summed = [axis for axis in w.part.cut_axes if own[axis] not in result]
+    free = [axis for axis in w.part.cut_axes if own[axis] not in others]
+    if summed and free:
+        # No one mask on the input or the output leaves out a block that is cut both ways.
+        w = w.widened(min(map(w.part.widened, (summed, free)), key=lambda part: part.size))
+        return _patched_dot(eqn, side, w, plain, x)
+    reads = _on_labels(w.part, own, x.shape, others)
+    gives = _on_labels(w.part, own, atom_shape(eqn.outvars[0]), result)
+    new = apply_packed(eqn, _pair(w.values, reads.take(x), side), gives)
+    x = x if free else reads.filled(x)
+    if plain or eqn.params["out_sharding"] is not None:
+        old = w.base.use(lambda base: apply(eqn, _pair(w.part.filled(base), x, side)))
+    else:
+        old = _dot_around(eqn, side, w, x)
+    return gives.put(old, gives.take(old) + new if summed else new)
+
+
+def _dot_around(eqn: JaxprEqn, side: int, w: PatchedValue, x: Any) -> Any:
+    """The product with what lies around the trained part."""
+    own, others, result = _labels(eqn, side)
+    base, labels = w.base, own
+    # XLA folds a transpose into a product, but not into one that is inside a `cond`.
+    while base.transposes:
+        base, order = base.transposes
+        labels = [labels[list(order).index(axis)] for axis in range(len(labels))]
+    shape = tuple(w.shape[own.index(label)] for label in labels)
+    params = {name: value for name, value in eqn.params.items() if name != "dimension_numbers"}
+    part = _on_labels(w.part, own, shape, labels)
+    dot = functools.partial(skipping_dot, side=side, part=part, **params)
+
+    def product(array: Any) -> Any:
+        left, right = _pair(LabelledArray(array, labels), LabelledArray(x, others), side)
+        return contract(left, right, result, dot)
+
+    return base.use(product)
+
+
+def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
+    own, others, result = _labels(eqn, side)
+    old = w.base.use(lambda base: apply(eqn, _pair(base, x, side)))
+    factors = []
+    for factor in w.arrays:
+        varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
+        lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
+        factors.append(LabelledArray(lax.squeeze(factor, lone), ["rank", *varying]))
+    dtype = wider(x, old, *w.arrays)
+    lengths = dict(zip([*own, *others], [*w.shape, *x.shape], strict=True))
+    new = LabelledArray(x.astype(dtype), others)
+
+    def after(first: LabelledArray, second: LabelledArray) -> list[Any]:
+        """The labels that are left once `first` is multiplied in."""
+        needed = {*result, *second.labels}
+        return [label for label in dict.fromkeys([*new.labels, *first.labels]) if label in needed]
+
+    def size(labels: Sequence[Any]) -> int:
+        return math.prod(lengths.get(label, 1) for label in labels)
+
+    first, second = min(factors, factors[::-1], key=lambda order: size(after(*order)))
+    present = [label for label in result if label in (*others, *first.labels, *second.labels)]
+    for factor, labels in (first, after(first, second)), (second, present):
+        wide = LabelledArray(factor.array.astype(dtype), factor.labels)
+        new = LabelledArray(_einsum(eqn, new, wide, labels, result), labels)
+    missing = [axis for axis, label in enumerate(result) if label not in present]
+    return add_update(old, lax.expand_dims(new.array, missing))
+
+
+def _einsum(
+    eqn: JaxprEqn, left: LabelledArray, right: LabelledArray, labels: Any, result: Any
+) -> Any:
+    """A product with the precision of `eqn`, and laid out as its result is."""
+    aval: Any = eqn.outvars[0].aval
+    layout = None
+    if any(is_split(jax.typeof(x.array).sharding) for x in (left, right)):
+        names = dict(zip(result, aval.sharding.spec, strict=True))
+        layout = aval.sharding.update(spec=jax.sharding.PartitionSpec(*map(names.get, labels)))
+    distinct = dict.fromkeys([*left.labels, *right.labels])
+    letter = dict(zip(distinct, string.ascii_letters, strict=False))
+    terms = ["".join(map(letter.__getitem__, x)) for x in (left.labels, right.labels, labels)]
+    precision = eqn.params["precision"] if isinstance(eqn.params["precision"], tuple) else None
+    formula = f"{terms[0]},{terms[1]}->{terms[2]}"
+    return jnp.einsum(formula, left.array, right.array, precision=precision, out_sharding=layout)
+
+
+@rewrites((PatchedValue, AdaptedValue), "conv_general_dilated")
+def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Any, w: Any) -> Any:
+    if isinstance(x, Composite) or eqn.params["batch_group_count"] > 1:
+        return None
+    if eqn.params["feature_group_count"] > 1:
+        return None
+    x = jnp.asarray(rewriter.array(x))
+    if isinstance(w, PatchedValue):
+        return _patched_convolution(eqn, x, w)
+    return _adapted_convolution(eqn, x, w)
+
+
+def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
+    image, (outputs, inputs, *window), result = eqn.params["dimension_numbers"]
+    part = w.part.widened(window)
+    if part.is_whole:
+        return None
+    reads = part.moved(x.shape, {image[1]: inputs})
+    gives = part.moved(atom_shape(eqn.outvars[0]), {result[1]: outputs})
+    # A kernel is small beside the work that is done with it, so a blanked copy costs little.
+    around = reads.filled(x) if gives.is_whole else x
+    old = w.base.use(lambda base: apply(eqn, [around, part.filled(base)]))
+    new = apply_packed(eqn, [reads.take(x), w.take(part)], gives)
+    return gives.put(old, new if reads.is_whole else gives.take(old) + new)
+
+
+def _adapted_convolution(eqn: JaxprEqn, x: Any, w: AdaptedValue) -> Any:
+    image, (outputs, inputs, *_), result = eqn.params["dimension_numbers"]
+    if eqn.params.get("out_sharding") is not None:
+        return None
+    dtype = wider(x, *w.arrays)
+
+    def convolve(x: Any, factor: Any, axis: int) -> Any:
+        """With a kernel that has the factor's rank in place of this axis."""
+        shape = replaced(w.shape, [axis], [len(factor)])
+        kernel = jnp.broadcast_to(jnp.swapaxes(factor, 0, axis + 1)[0], shape)
+        return apply(eqn, [x.astype(dtype), kernel.astype(dtype)], preferred_element_type=None)
+
+    def mix(x: Any, matrix: Any, axis: int) -> Any:
+        arrays = x.astype(dtype), matrix.astype(dtype)
+        mixed = jnp.tensordot(*arrays, (axis, 0), precision=eqn.params["precision"])
+        return jnp.moveaxis(mixed, -1, axis)
+
+    # One factor must vary along a channel axis alone. It mixes channels; the other convolves.
+    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), (outputs, inputs)):
+        is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]
+        if is_alone and other.shape[axis + 1] == 1:
+            matrix = thin.reshape(len(thin), -1)
+            if axis == outputs:
+                new = mix(convolve(x, other, axis), matrix, result[1])
+            else:
+                new = convolve(mix(x, matrix.T, image[1]), other, axis)
+            return add_update(w.base.use(lambda base: apply(eqn, [x, base])), new)
+    return None

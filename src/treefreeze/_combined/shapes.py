@@ -1,0 +1,294 @@
+"""Rules for operations that add, remove, reorder or regroup axes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from treefreeze._combined.blocks import Axis, Line, Part, along, join
+from treefreeze._combined.composites import AdaptedValue, Composite, Frozen, PatchedValue, leaves_of
+from treefreeze._combined.rewriter import (
+    Rewriter,
+    applied_later,
+    apply,
+    apply_packed,
+    base_of,
+    mixed,
+    rewrites,
+)
+from treefreeze._jaxpr.primitives import RETYPINGS
+from treefreeze._jaxpr.walk import atom_shape
+from treefreeze._regions.arrays import is_split
+from treefreeze._tree.leaves import Shape
+
+# Runs of axes that hold the same elements, before and after a reshape.
+Groups = Sequence[tuple[list[int], list[int]]]
+
+_KINDS = (PatchedValue, AdaptedValue)
+
+
+@rewrites(Frozen, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
+def _put_off(_: Rewriter, eqn: JaxprEqn, x: Frozen) -> Frozen:
+    return applied_later(eqn, x)
+
+
+@rewrites((PatchedValue, AdaptedValue), "transpose")
+def _transpose(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+    order = [int(axis) for axis in eqn.params["permutation"]]
+    part = x.part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(order)))
+    if isinstance(x, AdaptedValue):
+        order = [0, *(axis + 1 for axis in order)]
+    return x.changed(applied_later(eqn, x.base), part, *(lax.transpose(a, order) for a in x.arrays))
+
+
+@rewrites((PatchedValue, AdaptedValue), "broadcast_in_dim")
+def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+    shape, places = atom_shape(eqn.outvars[0]), eqn.params["broadcast_dimensions"]
+    part = x.part.moved(shape, {place: axis for axis, place in enumerate(places)})
+    if isinstance(x, PatchedValue):
+        arrays = [apply_packed(eqn, x.arrays, part, shape=part.packed_shape)]
+    else:
+        new = [axis + 1 for axis in range(len(shape)) if axis not in places]
+        arrays = [lax.expand_dims(factor, new) for factor in x.arrays]
+    return x.changed(applied_later(eqn, x.base), part, *arrays)
+
+
+@rewrites((PatchedValue, AdaptedValue), "reshape", "squeeze")
+def _reshape(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
+        return None
+    return reshaped(x, applied_later(eqn, x.base), eqn.outvars[0].aval)
+
+
+def reshaped(x: Any, base: Frozen, aval: Any) -> Any:
+    """A composite value in the shape of `aval`, or `None` if it would have to be whole."""
+    groups = list(_groups(x.shape, aval.shape))
+    merged = _merged(x.part, [old for old, _ in groups])
+    part = _unmerged(merged, aval.shape, [new for _, new in groups])
+    if isinstance(x, AdaptedValue):
+        factors = [_reshaped_factor(f, x.shape, aval.shape, groups) for f in x.arrays]
+        grown = any(new.size > old.size for new, old in zip(factors, x.arrays, strict=True))
+        too_large = grown and max(factor.size for factor in factors) >= math.prod(x.shape)
+        return None if too_large else x.changed(base, part, *factors)
+    if part.size == x.part.size:
+        layout = part.sharding(aval.sharding) if is_split(aval.sharding) else None
+        return x.changed(base, part, lax.reshape(x.values, part.packed_shape, out_sharding=layout))
+    if part.is_whole or is_split(aval.sharding):
+        return None
+    # The elements are no block in the new shape, so those between them join in.
+    wider = _merged(part, [new for _, new in groups])
+    old = part.take(base.read()).reshape(wider.packed_shape)
+    values = merged.within(wider).put(old, x.values.reshape(merged.packed_shape))
+    return x.changed(base, part, values.reshape(part.packed_shape))
+
+
+def _reshaped_factor(factor: Any, old_shape: Shape, new_shape: Shape, groups: Groups) -> Any:
+    before, after = list(factor.shape[1:]), [1] * len(new_shape)
+    for old, new in groups:
+        if any(before[axis] > 1 for axis in old):
+            for axis in old:
+                before[axis] = old_shape[axis]
+            for axis in new:
+                after[axis] = new_shape[axis]
+    return jnp.broadcast_to(factor, (len(factor), *before)).reshape(len(factor), *after)
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in both shapes, ignoring length 1."""
+    olds, news = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new))
+    while olds:
+        left, right = [olds.pop(0)], [news.pop(0)]
+        while gap := math.prod(old[a] for a in left) - math.prod(new[a] for a in right):
+            if gap < 0:
+                left.append(olds.pop(0))
+            else:
+                right.append(news.pop(0))
+        yield left, right
+
+
+def _merged(part: Part, groups: list[list[int]]) -> Part:
+    """The same elements, once each group of axes is flattened to one."""
+
+    def line(axes: list[int]) -> Any:
+        if len(axes) == 1 or not set(axes) & set(part.cut_axes):
+            return part.lines[axes[0]]
+        grid = np.ix_(*map(part.indices, axes))
+        return np.ravel_multi_index(grid, [part.shape[axis] for axis in axes]).ravel()
+
+    lengths = tuple(math.prod(part.shape[axis] for axis in axes) for axes in groups)
+    return Part(lengths, map(line, groups))
+
+
+def _unmerged(merged: Part, shape: Shape, groups: list[list[int]]) -> Part:
+    """The smallest part that holds the same elements, once each axis is split into its group."""
+    lines: list[Any] = [None] * len(shape)
+    for axes, line in zip(groups, merged.lines, strict=True):
+        if line is not None:
+            coordinates = np.unravel_index(line, [shape[axis] for axis in axes])
+            for axis, indices in zip(axes, coordinates, strict=True):
+                lines[axis] = np.unique(indices)
+    return Part(shape, lines)
+
+
+def picked(x: Composite, base: Frozen, sources: Mapping[Any, Line]) -> Any:
+    """The value that has, along some axes, the elements of `x` at these indices."""
+    shape = tuple(len(sources[a]) if a in sources else n for a, n in enumerate(x.shape))
+    lines = list(x.part.lines)
+    for axis in set(sources) & set(x.part.cut_axes):
+        lines[axis] = np.flatnonzero(np.isin(sources[axis], lines[axis]))
+    part, arrays = Part(shape, lines), list(x.arrays)
+    if not part.size:
+        return base
+    for axis, source in sources.items():
+        if isinstance(x, PatchedValue):
+            places = np.searchsorted(x.part.indices(axis), source[part.indices(axis)])
+            arrays = [along(arrays[0], axis, places)]
+        else:
+            arrays = [along(f, axis + 1, source) if f.shape[axis + 1] > 1 else f for f in arrays]
+    return x.changed(base, part, *arrays)
+
+
+@rewrites(_KINDS, "slice")
+def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+    strides = eqn.params["strides"] or [1] * len(x.shape)
+    ranges = map(range, eqn.params["start_indices"], eqn.params["limit_indices"], strides)
+    sources = {
+        a: np.arange(r.start, r.stop, r.step) for a, r in enumerate(ranges) if len(r) < x.shape[a]
+    }
+    return picked(x, applied_later(eqn, x.base), sources)
+
+
+@rewrites(_KINDS, "rev")
+def _reverse(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+    sources = {axis: np.arange(x.shape[axis])[::-1] for axis in eqn.params["dimensions"]}
+    return picked(x, applied_later(eqn, x.base), sources)
+
+
+@rewrites(_KINDS, "split")
+def _split(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+    edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
+    return [_piece(x, eqn.params["axis"], *span) for span in itertools.pairwise(edges)]
+
+
+@rewrites(_KINDS, "unstack")
+def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+    axis = eqn.params["axis"]
+
+    def squeezed(piece: Any, aval: Any) -> Any:
+        def squeeze(array: Any) -> Any:
+            return lax.squeeze(array, [axis])
+
+        if isinstance(piece, Composite):
+            return reshaped(piece, piece.base.then(squeeze), aval)
+        return piece.then(squeeze) if isinstance(piece, Frozen) else squeeze(piece)
+
+    return [squeezed(_piece(x, axis, i, i + 1), var.aval) for i, var in enumerate(eqn.outvars)]
+
+
+def _piece(x: Composite, axis: Axis, start: int, stop: int) -> Any:
+    base = x.base.then(lambda array: lax.slice_in_dim(array, start, stop, axis=int(axis)))
+    return picked(x, base, {axis: np.arange(start, stop)})
+
+
+@rewrites(PatchedValue, "pad")
+def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: PatchedValue, padding: Any) -> Any:
+    if rewriter.moves(padding):
+        return mixed(rewriter, eqn, [x, padding])
+    shape = atom_shape(eqn.outvars[0])
+    kept, lines = list(x.part.lines), list(x.part.lines)
+    for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
+        if low or high or interior:
+            places = low + x.part.indices(axis) * (1 + interior)
+            inside = (places >= 0) & (places < shape[axis])
+            kept[axis], lines[axis] = x.part.indices(axis)[inside], places[inside]
+    base, part = Frozen.of(apply(eqn, [x.base.read(), rewriter.array(padding)])), Part(shape, lines)
+    return x.changed(base, part, x.take(Part(x.shape, kept))) if part.size else base
+
+
+@rewrites(_KINDS, "stack")
+def _stack(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+    axis = eqn.params["axis"]
+    pieces = [rewriter.call(eqn, lambda array: lax.expand_dims(array, [axis]), x) for x in operands]
+    return _joined(rewriter, eqn, operands, pieces, axis)
+
+
+@rewrites(_KINDS, "concatenate")
+def _concatenate(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+    return _joined(rewriter, eqn, operands, operands, eqn.params["dimension"])
+
+
+def _joined(
+    rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], pieces: Sequence[Any], axis: Axis
+) -> Any:
+    aval: Any = eqn.outvars[0].aval
+    kinds = {type(x) for x in pieces if isinstance(x, Composite)}
+    if len(kinds) > 1 or (is_split(aval.sharding) and aval.sharding.spec[axis] is not None):
+        return None
+    bases = [base_of(rewriter, x) for x in pieces]
+    starts = itertools.accumulate((base.shape[axis] for base in bases), initial=0)
+    trained = [
+        (x, x.part if isinstance(x, Composite) else Part(base.shape), start)
+        for x, base, start in zip(pieces, bases, starts, strict=False)
+        if isinstance(x, Composite) or rewriter.moves(x)
+    ]
+    part = join(
+        own.with_line(axis, start + own.indices(axis), aval.shape) for _, own, start in trained
+    )
+    if kinds == {AdaptedValue}:
+        if not all(isinstance(x, Composite) for x, _, _ in trained):
+            return None
+        terms = [_padded_factors(x, axis, start, aval.shape[axis]) for x, _, start in trained]
+        base = Frozen.of(lax.concatenate(bases, int(axis)))
+        return AdaptedValue(base, part, tuple(map(_ranks_joined, *terms)), leaves_of(pieces))
+    if part.is_whole:
+        return mixed(rewriter, eqn, operands)
+    packed = []
+    for x, own, _ in trained:
+        wanted = part.with_line(axis, own.lines[axis], own.shape)
+        packed.append(x.take(wanted) if isinstance(x, PatchedValue) else wanted.take(x))
+    # A piece that trains is all in the part, so the base need not depend on it.
+    bases = [
+        jnp.zeros_like(base) if rewriter.moves(base) and base is x else base
+        for x, base in zip(pieces, bases, strict=True)
+    ]
+    base = Frozen.of(lax.concatenate(bases, int(axis)))
+    return PatchedValue(base, part, (lax.concatenate(packed, int(axis)),), leaves_of(pieces))
+
+
+def _padded_factors(x: Composite, axis: Axis, start: int, length: int) -> list[Any]:
+    """The factors of a piece, so that their product is zero in the other pieces' places."""
+    factors = list(x.arrays)
+    varying = [i for i, factor in enumerate(factors) if factor.shape[axis + 1] > 1]
+    for i in varying or [1]:
+        shape, widths = list(factors[i].shape), [(0, 0)] * factors[i].ndim
+        shape[axis + 1], widths[axis + 1] = x.shape[axis], (start, length - start - x.shape[axis])
+        factors[i] = jnp.pad(jnp.broadcast_to(factors[i], shape), widths)
+    return factors
+
+
+def _ranks_joined(*factors: Any) -> Any:
+    shape = np.broadcast_shapes(*(factor.shape[1:] for factor in factors))
+    return jnp.concatenate([jnp.broadcast_to(f, (len(f), *shape)) for f in factors])
+
+
+@rewrites(PatchedValue, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
+def _write(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *others: Any) -> Any:
+    if any(isinstance(other, Composite) or rewriter.moves(other) for other in others):
+        return mixed(rewriter, eqn, [x, *others])
+    others, old = tuple(map(rewriter.array, others)), x.base.read()
+    base = apply(eqn, [old, *others])
+    if eqn.primitive.name in ("scatter-add", "scatter-sub"):
+        values = x.values + x.part.take(apply(eqn, [jnp.zeros_like(old), *others]))
+    elif eqn.params.get("update_jaxpr") is None:
+        update = 1 if eqn.primitive.name == "scatter" else 0
+        marks = [jnp.ones_like(o, bool) if i == update else o for i, o in enumerate(others)]
+        written = x.part.take(apply(eqn, [jnp.zeros_like(old, bool), *marks]))
+        values = jnp.where(written, x.part.take(base), x.values)
+    else:
+        return None
+    return x.changed(Frozen.of(base), x.part, values)

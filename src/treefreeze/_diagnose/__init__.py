@@ -1,0 +1,1 @@
+"""`diagnose`: finding the operations that make a gradient non-finite, or stop it."""

@@ -1,0 +1,156 @@
+"""Which inputs of a program can reach its output with a derivative, and what stops the others."""
+
+import functools
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from treefreeze._compat import scan_layout
+from treefreeze._diagnose.sites import Site, holds_a_loop
+from treefreeze._jaxpr.derivatives import spread, trace_jvp, trace_vjp
+from treefreeze._jaxpr.primitives import BARRIERS, CUSTOM_CALLS, PLAIN_CALLS
+from treefreeze._jaxpr.source import calls
+from treefreeze._jaxpr.walk import (
+    Atom,
+    ClosedJaxpr,
+    Nesting,
+    is_inexact,
+    is_plain_array,
+    split,
+    sub_jaxprs,
+)
+from treefreeze._nan_safe.probe import is_repair
+
+# The ways from a value to the output. Each is the site at which the derivative stops on its way
+# back, or `OPEN` if there is none.
+Routes = frozenset[Site | None]
+OPEN = None
+_NOWHERE: Routes = frozenset()
+_OPEN_ONLY: Routes = frozenset([OPEN])
+
+
+def routes_to_output(closed: ClosedJaxpr) -> list[Routes]:
+    """The routes from each input of a program with one output."""
+    return _Search(reads_rules=True).through(closed, [_OPEN_ONLY], ())
+
+
+def _merged(*routes: Routes) -> Routes:
+    # A barrier with a way around it, like the one inside `softmax`, stops nothing.
+    ways = _NOWHERE.union(*routes)
+    return _OPEN_ONLY if OPEN in ways else ways
+
+
+def _stopped(path: Nesting, routes: Routes) -> Routes:
+    return frozenset(Site(path) if route is OPEN else route for route in routes)
+
+
+class _Search:
+    """Rules call their own functions, so only those of the outermost functions are read."""
+
+    def __init__(self, *, reads_rules: bool) -> None:
+        self._reads_rules = reads_rules
+        self._has_slope = functools.cache(_has_slope)
+
+    def through(self, closed: ClosedJaxpr, seeds: Sequence[Routes], outer: Nesting) -> list[Routes]:
+        found: dict[Var, Routes] = {}
+
+        def mark(atoms: Sequence[object], routes: Sequence[Routes]) -> None:
+            for atom, new in zip(atoms, routes, strict=True):
+                if isinstance(atom, Var):
+                    found[atom] = _merged(found.get(atom, _NOWHERE), new)
+
+        mark(closed.jaxpr.outvars, seeds)
+        for eqn in reversed(closed.jaxpr.eqns):
+            routes = [found.get(var, _NOWHERE) for var in eqn.outvars]
+            if not all(map(is_plain_array, eqn.invars)):  # What a reference holds may be read.
+                mark(eqn.invars, [_OPEN_ONLY] * len(eqn.invars))
+            elif any(routes):
+                mark(eqn.invars, self._step((*outer, eqn), routes))
+        return [found.get(var, _NOWHERE) for var in closed.jaxpr.invars]
+
+    def _step(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
+        eqn, name, anywhere = path[-1], path[-1].primitive.name, _NOWHERE.union(*routes)
+        if name == "jit" and eqn.params["name"] == "heaviside":  # It passes on only a NaN.
+            comparison = next(e for e in sub_jaxprs(eqn)[0].eqns if not is_inexact(e.outvars[0]))
+            return [_stopped((*path, comparison), anywhere), anywhere]
+        if name in PLAIN_CALLS or name in ("remat2", "shard_map") or is_repair(eqn):
+            return self.through(sub_jaxprs(eqn)[0], routes, path)
+        if name == "while":
+            tested = self.through(eqn.params["cond_jaxpr"], [anywhere], path)
+            consts, carry = split(tested, eqn.params["cond_nconsts"])
+            layout = eqn.params["body_nconsts"], len(carry)
+            routes = list(map(_merged, routes, carry))
+            return [*consts, *self._loop(path, eqn.params["body_jaxpr"], routes, *layout)]
+        if name == "cond":
+            branches = [self.through(body, routes, path) for body in sub_jaxprs(eqn)]
+            return [anywhere, *map(_merged, *branches)]
+        if name == "scan":
+            return self._loop(path, sub_jaxprs(eqn)[0], routes, *scan_layout(eqn))
+        if name in CUSTOM_CALLS:
+            return self._custom(path, routes)
+
+        def passes(operand: int, result: int) -> bool:
+            if name == "sort":  # The keys only decide the order of the other operands.
+                return operand == result
+            var = eqn.outvars[result]
+            return name not in BARRIERS and (is_inexact(var) or not is_plain_array(var))
+
+        return [
+            _NOWHERE.union(
+                *(
+                    ways if passes(i, j) or not is_inexact(atom) else _stopped(path, ways)
+                    for j, ways in enumerate(routes)
+                )
+            )
+            for i, atom in enumerate(eqn.invars)
+        ]
+
+    def _loop(
+        self, path: Nesting, body: ClosedJaxpr, routes: list[Routes], *layout: int
+    ) -> list[Routes]:
+        while True:
+            consts, carry, xs = split(self.through(body, routes, path), *layout)
+            carry = list(map(_merged, carry, routes))
+            if carry == routes[: len(carry)]:
+                return [*consts, *carry, *xs]
+            routes = [*carry, *routes[len(carry) :]]
+
+    def _custom(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
+        """The body says which operands are used, and the rule which of them have a derivative."""
+        eqn, anywhere = path[-1], _NOWHERE.union(*routes)
+        used = _Search(reads_rules=False).through(sub_jaxprs(eqn)[0], routes, path)
+        is_solver = holds_a_loop(eqn)
+        if not self._reads_rules:
+            return used if is_solver else [anywhere if ways else _NOWHERE for ways in used]
+
+        def onward(atom: Atom, ways: Routes, slope: bool) -> Routes:
+            # A solver's rule differentiates the user's function, with the barriers that are in it.
+            if is_solver and ways and OPEN not in ways:
+                own = [way for way in ways if way and calls(way.path)[:1] != calls(path)[:1]]
+                if len(own) == len(ways):
+                    return ways
+            if slope or (ways and not is_inexact(atom)):
+                return anywhere
+            return _stopped(path, anywhere if ways else _NOWHERE)
+
+        return list(map(onward, eqn.invars, used, self._has_slope(eqn)))
+
+
+def _has_slope(eqn: JaxprEqn) -> list[bool]:
+    moving = list(map(is_inexact, eqn.invars))
+    is_jvp = eqn.primitive.name == "custom_jvp_call"
+    try:
+        closed = trace_jvp(eqn, moving)[0] if is_jvp else trace_vjp(eqn, moving)
+    except Exception:  # The rule refuses some operand. The gradient has run without it.
+        return moving
+    outputs = range(len(closed.jaxpr.outvars))
+
+    def inputs_behind(wanted: Sequence[int]) -> list[bool]:
+        seeds = [_OPEN_ONLY if i in wanted else _NOWHERE for i in outputs]
+        return list(map(bool, _Search(reads_rules=False).through(closed, seeds, ())))
+
+    if is_jvp:
+        slopes = inputs_behind(outputs[len(eqn.outvars) :])[len(eqn.invars) :]
+    else:
+        slopes = [any(inputs_behind([i])) for i in outputs]
+    return [bool(slope) for slope in spread(slopes, moving)]

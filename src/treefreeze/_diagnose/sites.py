@@ -1,0 +1,149 @@
+"""Label a program's operations, so that each can be recognised in its derivative."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from treefreeze._compat import public_name
+from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
+from treefreeze._jaxpr.source import Location, calls, locate, with_located_rules
+from treefreeze._jaxpr.walk import (
+    ClosedJaxpr,
+    Nesting,
+    evaluate,
+    function_name,
+    map_sub_jaxprs,
+    nested,
+    sub_jaxprs,
+    with_equations,
+)
+from treefreeze._nan_safe.nan_safe import run_repaired
+from treefreeze._nan_safe.probe import is_repair, repaired_outputs, takes_subgradients
+
+# JAX derives these from their bodies, so the labels inside them are kept.
+_TRANSPARENT = PLAIN_CALLS | {"cond", "remat2", "scan", "shard_map", "while"}
+_SINGULAR = primitives.NONLINEAR | primitives.FACTORISATIONS
+# Equinox gives every function with a custom derivative one of these names.
+_ANONYMOUS = ("fn_wrapped", "fn_wrapper")
+_LABEL = "treefreeze_site_"
+
+
+def holds_a_loop(eqn: JaxprEqn, loops: tuple[str, ...] = ("while",)) -> bool:
+    """By default, whether how long an equation runs may depend on its operands."""
+    return any(path[-1].primitive.name in loops for path in itertools.chain([(eqn,)], nested(eqn)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One operation of the user's program."""
+
+    path: Nesting
+
+    @property
+    def is_custom(self) -> bool:
+        return self.path[-1].primitive.name in CUSTOM_CALLS
+
+    @property
+    def is_in_a_solver(self) -> bool:
+        """Whether it is in a function that a solver calls."""
+        for eqn in itertools.filterfalse(is_repair, self.path[:-1]):
+            name = eqn.primitive.name
+            if holds_a_loop(eqn) if name in {"while", *CUSTOM_CALLS} else name not in _TRANSPARENT:
+                return True
+        return False
+
+    @property
+    def operation(self) -> str:
+        """The primitive's name, or that of a function with a derivative of its own."""
+        if not self.is_custom:
+            return self.path[-1].primitive.name
+        callers = [eqn.params["name"] for eqn in self.path[::-1] if eqn.primitive.name == "jit"]
+        name = public_name(function_name(self.path[-1]))
+        return callers[0] if name in _ANONYMOUS and callers else name
+
+    def locate(self, derived: Nesting = ()) -> Location:
+        """Where it is. An equation `derived` from a custom rule can point into that rule."""
+        return locate([*self.path, *derived[-1:]] if self.is_custom else self.path)
+
+
+class Labelled:
+    """A program in which each operation has a name scope of its own. Derivatives inherit those.
+
+    Args:
+        closed: The program.
+        repairs: Whether each call of `nan_safe` in it still repairs.
+    """
+
+    def __init__(self, closed: ClosedJaxpr, *, repairs: bool = True) -> None:
+        self._sites: list[Site] = []
+        self._repairs = repairs
+        self._inside = functools.cache(_sites_by_call)
+        self.has_repairs = False
+        self.program: ClosedJaxpr = self._label(closed, ())
+
+    def site_of(self, path: Nesting) -> Site | None:
+        """The operation that an equation of a derivative of the program belongs to."""
+        scopes = " ".join(str(eqn.source_info.name_stack) for eqn in path)
+        numbers = re.findall(rf"{_LABEL}(\d+)", scopes)
+        if not numbers:
+            return None
+        # An operation is numbered before those inside it, so the highest is the innermost.
+        site = self._sites[max(map(int, numbers))]
+        if site.path[-1].primitive.name in _TRANSPARENT:
+            return site
+        # A solver's rule traces the user's function anew. That loses the labels, but not the calls.
+        inside = self._inside(site)
+        chain = calls(path) if inside else []
+        candidates = inside.get(chain[0], []) if chain else []
+
+        def likeness(candidate: Site) -> tuple[Any, ...]:
+            pairs = zip(calls(candidate.path), chain, strict=False)
+            shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            name = candidate.path[-1].primitive.name
+            return candidate.is_custom, shared, name in _SINGULAR, name == path[-1].primitive.name
+
+        return max(candidates, key=likeness, default=site)
+
+    def _label(self, jaxpr: Any, enclosing: Nesting) -> Any:
+        eqns = []
+        for eqn in jaxpr.eqns:
+            scope = eqn.source_info.name_stack.extend(f"{_LABEL}{len(self._sites)}")
+            path = (*enclosing, eqn)
+            self._sites.append(Site(path))
+            if is_repair(eqn):
+                self.has_repairs = True
+                eqn = self._calling(eqn, self._label(sub_jaxprs(eqn)[0], path))
+            elif eqn.primitive.name in _TRANSPARENT:
+                eqn = map_sub_jaxprs(eqn, functools.partial(self._label, enclosing=path))
+            elif eqn.primitive.name in CUSTOM_CALLS and holds_a_loop(eqn, ("scan", "while")):
+                eqn = with_located_rules(eqn)
+            eqns.append(eqn.replace(source_info=eqn.source_info.replace(name_stack=scope)))
+        return with_equations(jaxpr, eqns)
+
+    def _calling(self, eqn: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
+        """A call of `nan_safe` with another body. Its derivative must be made anew from that."""
+
+        def repaired(args: list[Any]) -> list[Any]:
+            return run_repaired(body, args, repaired_outputs(eqn), takes_subgradients(eqn))
+
+        run = repaired if self._repairs else jax.jit(functools.partial(evaluate, body))
+        (call,) = jax.make_jaxpr(run)(body.in_avals).jaxpr.eqns
+        return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def _sites_by_call(site: Site) -> dict[Any, list[Site]]:
+    """The operations inside one, by the expression of the user's that they came from."""
+    found: dict[Any, list[Site]] = {}
+    for inner in nested(site.path[-1]):
+        path = (*site.path, *inner)
+        for call in calls(path)[:1]:
+            found.setdefault(call, []).append(Site(path))
+    for call in calls(site.path)[:1] if found else ():
+        found.pop(call, None)
+    return found

@@ -1,0 +1,1 @@
+"""Functions of whole pytrees, in the manner of Equinox: `partition`, `filter_grad` and the like."""

@@ -1,0 +1,1 @@
+"""Reading, running and differentiating jaxprs: what `combined`, `nan_safe` and `diagnose` share."""

@@ -1,0 +1,93 @@
+"""JAX's primitives, sorted by what they do with the elements of their operands.
+
+They are listed by name, so a name that only some versions of JAX have does no harm.
+"""
+
+# Equations that do no more than call their one sub-jaxpr on their operands.
+PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
+
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# These change at most the type of their one operand.
+RETYPINGS = frozenset({"convert_element_type", "copy", "mesh_cast", "name", "pvary", "reshard"})
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Return each operand as it is.
+IDENTITIES = _names("""
+    copy device_put layout_constraint name optimization_barrier sharding_constraint stage
+""")
+
+# Move or add up elements, and use every one of them.
+REARRANGEMENTS = _names("""
+    broadcast_in_dim concatenate cumsum reduce_sum reshape reshard rev split squeeze stack tile
+    transpose unstack
+""")
+
+# Move or add up elements, and may leave some out. Which ones depends on no float.
+INDEXING = _names("""
+    dynamic_slice dynamic_update_slice gather pad reduce_window_sum scatter scatter-add scatter-sub
+    select_n slice
+""")
+
+# Move elements, chosen by comparing them.
+CONTESTS = _names("""
+    approx_top_k cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min sort
+    top_k
+""")
+
+# Elementwise, and return one of their operands.
+EXTREMA = _names("clamp max min")
+
+# Elementwise, with a constant slope.
+LINEAR = _names("""
+    add add_any complex conj convert_element_type imag neg real reduce_precision sub
+""")
+
+# Elementwise, with a slope that depends on the operands and so may not be finite.
+NONLINEAR = _names("""
+    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt cos cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 fma fmuladd igamma
+    igamma_grad_a igammac integer_pow lgamma log log1p log2 log2p1 logistic mul nextafter
+    one_minus_square polygamma polynomial pow regularized_incomplete_beta rem rsqrt sin sinh sinpi
+    sqrt square tan tanh tanpi zeta
+""")
+
+# Return floats, yet pass no derivative.
+BARRIERS = _names("bitcast_convert_type ceil floor round sign stop_gradient")
+
+# Make booleans of floats.
+TESTS = _names("eq ge gt is_finite le lt ne")
+
+# Act on each matrix of a batch alone.
+FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
+
+# Have a derivative that computes the results in its own way, which may round differently.
+REDERIVED = _names("custom_jvp_call custom_vjp_call eig eigh svd")
+
+CONTRACTIONS = _names("conv_general_dilated dot_general")
+
+ROUTING = IDENTITIES | REARRANGEMENTS | INDEXING
+
+ELEMENTWISE = LINEAR | NONLINEAR | EXTREMA | BARRIERS
+
+# Have a finite slope wherever their operands and result are finite and of moderate size.
+REGULAR = _names("""
+    abs asinh atan bessel_i0e bessel_i1e cos cosh cospi cumlogsumexp cumprod erf erfc exp exp2
+    exp2m1 expm1 fft logistic mul reduce_max reduce_min reduce_prod sin sinh sinpi square tanh
+""")
+
+# Have an infinite slope at some point where their value is finite.
+CUSPS = _names("acos acosh acospi asin asinpi atan2 atan2pi cbrt pow sqrt")
+
+# Have no singularity where their first operand is positive.
+SINGULAR_AT_ZERO = _names("cbrt integer_pow log log1p log2 pow rsqrt sqrt")
+
+# Overflow for operands of moderate size.
+EXPONENTIALS = _names("cosh exp exp2 expm1 pow sinh")
+
+# Level off, at least as fast as a reciprocal, on one side or both.
+SATURATING = _names("atan erf erfc exp exp2 expm1 logistic tanh")

@@ -1,1 +1,0 @@
-"""Everything that reads or rewrites jaxprs. No other package touches `jax.extend`."""

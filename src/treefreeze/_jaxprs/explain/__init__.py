@@ -1,1 +1,0 @@
-"""Find the operations that make a gradient non-finite, or keep it from flowing."""

@@ -1,1 +1,0 @@
-"""`filter_jit`: compiling functions of any pytrees."""

@@ -1,0 +1,153 @@
+"""The elements that do not change when the differentiated inputs do.
+
+They come from *fixed* values, which do not depend on those inputs in any way. A product with a
+fixed zero is constant, and so is what is computed only from constants. A zero that `sign` or a
+comparison made from an input is not fixed: `sign(x) * sqrt(x * x)` has slope 1.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.derivatives import with_jvp
+from treefreeze._jaxpr.walk import Atom, is_inexact
+from treefreeze._nan_safe.hazards import Hazard
+from treefreeze._nan_safe.masks import (
+    ALL,
+    Mask,
+    by_lane,
+    complement,
+    fit,
+    intersection,
+    route,
+    union,
+)
+from treefreeze._nan_safe.probe import NoRule, Probe
+from treefreeze._tree.leaves import is_traced
+
+_FOLLOWED = (
+    primitives.ELEMENTWISE
+    | primitives.ROUTING
+    | primitives.TESTS
+    | {"and", "dot_general", "not", "or", "reduce_max", "reduce_min"}
+)
+
+
+def undifferentiated(value: Any) -> Mask:
+    """Whether no derivative, not even an outer one yet to be taken, is with respect to `value`."""
+    if not is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
+        return ALL
+
+    def rule(args: list[Any], tangents: list[Any], _: None) -> tuple[list[Any], list[None]]:
+        return ask(args) if tangents[0] is None else [jnp.array(False)], [None]
+
+    ask = functools.partial(with_jvp, lambda _: [jnp.array(True)], rule, name="undifferentiated")
+    return jnp.asarray(ask([value])[0])
+
+
+def constant(probe: Probe, atom: Atom) -> Mask:
+    """The constant elements of `atom`."""
+    known = probe.constants
+
+    def is_open(var: Atom) -> bool:
+        maker = probe.maker(var)
+        followed = maker is not None and maker.primitive.name in _FOLLOWED
+        return (
+            followed and var not in known and (probe.moving([var])[0] or probe.fixed(var) is None)
+        )
+
+    for eqn in probe.ancestors([atom], is_open):
+        known.update(dict.fromkeys(eqn.outvars))
+        with contextlib.suppress(NoRule), eqn.ctx.manager:
+            known.update(zip(eqn.outvars, map(fit, _push(eqn, probe), eqn.outvars), strict=True))
+    return known[atom] if isinstance(atom, Var) and atom in known else fit(probe.fixed(atom), atom)
+
+
+def constant_zero(probe: Probe, atom: Atom) -> Mask:
+    if (number := probe.signs.number(atom)) is not None:
+        return ALL if number == 0 else None
+    mask = constant(probe, atom)
+    return None if mask is None else intersection(mask, probe[atom] == 0)
+
+
+def settled(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """The constant elements of an elementwise result, where it may help to know them.
+
+    Only finite ones count. `x + inf` keeps the slope that JAX gives it, and `x / 0` still has none.
+    """
+    name, hazards, (result,) = eqn.primitive.name, probe.hazards, eqn.outvars
+    if not probe.moving([result])[0] or not probe.knows(result):
+        return None
+    mask, cusp = None, name in primitives.CUSPS and hazards.is_singular(eqn)
+    pole = any(hazards.has(atom, Hazard.POLE) for atom in eqn.invars)
+    if cusp or pole or _inverts_infinity(eqn, probe):
+        mask = constant(probe, result)
+    elif name in ("mul", "div"):
+        for atom, other in [eqn.invars, eqn.invars[::-1]][: 2 if name == "mul" else 1]:
+            if hazards.has(other, Hazard.SINGULAR):
+                mask = union(mask, constant_zero(probe, atom))
+    return _where(mask, lambda: jnp.isfinite(probe[result]))
+
+
+def _inverts_infinity(eqn: JaxprEqn, probe: Probe) -> bool:
+    """Whether it may divide by a sum with a constant infinity, as in `1 / (r + diag(inf))`."""
+    name, divisor = eqn.primitive.name, eqn.invars[-1]
+    divides = name in ("div", "integer_pow", "rsqrt") and probe.hazards.is_singular(eqn)
+    return divides and probe.moving([divisor])[0] and probe.hazards.has(divisor, Hazard.INFINITE)
+
+
+def _push(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
+    name, atoms, result = eqn.primitive.name, eqn.invars, eqn.outvars[0]
+    masks = [constant(probe, atom) for atom in atoms]
+    if all(mask is None for mask in masks):
+        raise NoRule
+    if name in primitives.ROUTING:
+        return routed(eqn, probe, masks)
+    if name in ("reduce_max", "reduce_min"):
+        return [masks[0] if masks[0] is ALL else jnp.all(masks[0], eqn.params["axes"])]
+    if name == "dot_general":
+        both = intersection(*(by_lane(eqn, side, masks[side]) for side in (0, 1)))
+        zero = union(*(by_lane(eqn, side, constant_zero(probe, atoms[side])) for side in (0, 1)))
+        return [union(both, _where(zero, lambda: probe[result] == 0))]
+
+    found = functools.reduce(intersection, masks)
+    if name in ("add", "sub"):
+        infinite = union(*(_constant_infinity(probe, atom) for atom in atoms))
+        found = union(found, _where(infinite, lambda: jnp.isinf(probe[result])))
+    if name == "pow":
+        found = union(found, constant_zero(probe, atoms[1]))
+    # A constant zero or infinity decides the result, so long as the other operand keeps its sign.
+    for atom, other in [atoms, atoms[::-1]][: {"mul": 2, "div": 2, "pow": 1}.get(name, 0)]:
+        extreme = union(constant_zero(probe, atom), _constant_infinity(probe, atom))
+        if extreme is not None:
+            regular = jnp.isfinite(probe[other]) & (probe[other] != 0) & ~jnp.isnan(probe[result])
+            found = union(found, intersection(extreme, regular | (probe[result] == 0)))
+    return [found]
+
+
+def routed(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
+    """The results that are made of marked elements alone, at constant indices."""
+    pairs = list(zip(eqn.invars, masks, strict=True))
+    # A `where` chooses element by element. Other indices count only if all of them are fixed.
+    choice = functools.partial(constant, probe) if eqn.primitive.name == "select_n" else probe.fixed
+    indices = functools.reduce(
+        intersection, [choice(x) for x, _ in pairs if not is_inexact(x)], ALL
+    )
+    if indices is None or all(mask is None for atom, mask in pairs if is_inexact(atom)):
+        return [None] * len(eqn.outvars)
+    operands = [complement(mask) if is_inexact(atom) else probe[atom] for atom, mask in pairs]
+    return [intersection(~others, indices) for others in route(eqn, operands)]
+
+
+def _constant_infinity(probe: Probe, atom: Atom) -> Mask:
+    if not probe.hazards.has(atom, Hazard.INFINITE):
+        return None
+    return _where(constant(probe, atom), lambda: jnp.isinf(probe[atom]))
+
+
+def _where(mask: Mask, condition: Any) -> Mask:
+    return None if mask is None else intersection(mask, condition())

@@ -1,0 +1,1 @@
+"""Optax transformations that take specs, and carrying their state to another selection."""

@@ -1,0 +1,361 @@
+"""The model that the specs of `groups` speak of, found from the `params` that its `init` gets."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from treefreeze._errors import SelectionError, listed, quoted
+from treefreeze._optim.compat import Optimizer, with_extra_args
+from treefreeze._regions.arrays import sharded_like
+from treefreeze._regions.picks import (
+    Pick,
+    difference,
+    intersection,
+    packed_shape,
+    put,
+    take,
+    within,
+)
+from treefreeze._regions.region import Block, Points, Region
+from treefreeze._rules.low_rank import LowRank
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.resolve import concrete, resolve_among
+from treefreeze._specs.spec import Spec
+from treefreeze._split.halves import Packed
+from treefreeze._split.layout import Layout, Parameter
+from treefreeze._split.split import Rest, layout_of
+from treefreeze._split.values import packed, plain_leaves
+from treefreeze._tree.containers import register_with_flax
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import is_number, shape_of
+from treefreeze._tree.outline import Outline
+
+# Optax gives `init` no other way to receive something from outside a chain.
+_SPLIT: contextvars.ContextVar[Any] = contextvars.ContextVar("split", default=None)
+
+
+@contextlib.contextmanager
+def initialising(layout: Layout, arrays: list[Any]) -> Iterator[None]:
+    """Within this context, `groups` knows the split whose optimiser is being initialised."""
+    token = _SPLIT.set((layout, arrays))
+    try:
+        yield
+    finally:
+        _SPLIT.reset(token)
+
+
+class Member(NamedTuple):
+    """One array of `params`.
+
+    Attributes:
+        number: Its place among the arrays of the whole split. An outer mask may hide some.
+        position: The position of the view's leaf that it comes from.
+        pick: What it holds of that leaf.
+    """
+
+    number: int
+    position: int
+    pick: Pick
+
+
+class View(NamedTuple):
+    """What the specs of `groups` are resolved against.
+
+    Attributes:
+        outline: The model, with `.down` and `.up` under each low-rank leaf.
+        members: One for each array of `params`.
+        plain: If it has such leaves, the model without their factors, and its split.
+    """
+
+    outline: Outline
+    members: list[Member]
+    plain: tuple[Outline, Layout] | None = None
+
+    def resolve(self, spec: Spec, positions: list[int]) -> list[Pick]:
+        """What a spec selects of each leaf of `outline`, if it is asked about some."""
+        try:
+            return concrete(self.outline, resolve_among(self.outline, spec, positions))
+        except SelectionError as error:
+            if self.plain is None:
+                raise
+            # A mask or a `Selection` that was made for the model fits no factors.
+            model, layout = self.plain
+            wanted = set(positions)
+            asked = [member for member in self.members if member.position in wanted]
+            leaves = sorted({layout.parameters[m.number].leaf.position for m in asked})
+            try:
+                picks = concrete(model, resolve_among(model, spec, leaves))
+            except SelectionError:
+                raise error from None
+        result: list[Pick] = [False] * len(self.outline.leaves)
+        for number, position, _ in asked:
+            parameter = layout.parameters[number]
+            result[position] = _of_parameter(picks[parameter.leaf.position], parameter)
+        return result
+
+
+def _of_parameter(pick: Pick, parameter: Parameter) -> Pick:
+    """What stands in one array of `params` for `pick` of its leaf."""
+    factoring = parameter.leaf.factoring
+    if not (factoring and isinstance(pick, Region)):
+        return pick
+    if not factoring.takes_whole_matrices(pick):
+        raise SelectionError(
+            "A spec of `groups` selects only some elements of a matrix that trains through "
+            f"{quoted(parameter.name)}. Select whole matrices, or name the factors."
+        )
+    return factoring.picks(pick.shape, pick)[1 if parameter.factor == "up" else 0]
+
+
+def view_of(params: PyTree, layout: Layout | None) -> View:
+    """The view for these `params`, from `layout` or else from the split being initialised."""
+    layout, arrays = (layout, None) if layout else _SPLIT.get() or (None, None)
+    if layout is None:
+        return _bare_view(params)
+    numbers = _numbers(params, layout)
+    if arrays is None:
+        given = dict(zip(numbers, jax.tree.leaves(params), strict=True))
+        arrays = [
+            given[i] if i in given else jnp.zeros(parameter.shape)
+            for i, parameter in enumerate(layout.parameters)
+        ]
+    leaves = plain_leaves(layout, arrays, merge=False)
+    factors: dict[int, list[Any]] = {}
+    for parameter, array in zip(layout.parameters, arrays, strict=True):
+        if parameter.factor:
+            whole = jax.ShapeDtypeStruct(parameter.full_shape, array.dtype)
+            own = array if parameter.pick is True else whole
+            factors.setdefault(parameter.leaf.position, []).append(own)
+    leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
+    adaptable = layout.adaptable()
+    plain = (Outline(layout.structure.treedef.unflatten(leaves)), layout) if adaptable else None
+    # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
+    for position in adaptable:
+        leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
+    starts = [0]
+    for leaf in leaves:
+        starts.append(starts[-1] + (2 if isinstance(leaf, LowRank) else 1))
+    parameters = [(number, layout.parameters[number]) for number in numbers]
+    members = [
+        Member(number, starts[p.leaf.position] + (1 if p.factor == "up" else 0), p.pick)
+        for number, p in parameters
+    ]
+    return View(Outline(layout.structure.treedef.unflatten(leaves)), members, plain)
+
+
+def _numbers(params: PyTree, layout: Layout) -> list[int]:
+    """Which of the split's arrays these are. Under `optax.masked` they are only some."""
+    found = Outline(params)
+    numbers: list[Any] = list(range(len(layout.parameters)))
+    if len(found.leaves) != len(numbers):
+        whole = Outline(layout.as_params(numbers))
+        numbers = list(map(dict(zip(whole.names, numbers, strict=True)).get, found.names))
+    for name, leaf, number in zip(found.names, found.leaves, numbers, strict=True):
+        parameter = None if number is None else layout.parameters[number]
+        if not parameter or shape_of(leaf) != packed_shape(parameter.pick, parameter.full_shape):
+            raise ValueError(
+                f"groups cannot tell which elements of the model {quoted(name)} holds.\n  Give it "
+                "the `params` that belong to its `rest`, and do not put it inside a "
+                "transformation that reshapes them, or in a group with part of an array."
+            )
+    return numbers
+
+
+class _Unknown(jax.ShapeDtypeStruct):
+    """An array of which `params` holds a part, or a factor. To ask for its shape is an error."""
+
+    def __init__(self, name: str, dtype: Any, ndim: int | None = None) -> None:
+        vars(self).update(name=name, known_dtype=dtype, known_ndim=ndim)
+
+    def _refuse(self) -> NoReturn:
+        raise SelectionError(
+            f"A spec of `groups` looks at the shape or the elements of {quoted(vars(self)['name'])}"
+            ", and `params` does not say which part of the model's leaf it holds.\n  Pass the "
+            "split's `rest` too: groups({...}, rest)."
+        )
+
+    dtype = property(lambda self: vars(self)["known_dtype"])  # pyright: ignore
+    ndim = property(lambda self: vars(self)["known_ndim"] or self._refuse())  # pyright: ignore
+    shape = size = property(_refuse)  # pyright: ignore
+
+
+def _bare_view(params: PyTree) -> View:
+    # Holes count as leaves, so that a group may name what is frozen.
+    outline = Outline(params, lambda x: x is None or isinstance(x, Packed | LowRank))
+
+    def stand_in(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Packed):
+            return _Unknown(name, leaf.values.dtype)
+        if isinstance(leaf, LowRank) and leaf.down.ndim > 2:
+            return LowRank(*[_Unknown(name, leaf.down.dtype, leaf.down.ndim)] * 2)
+        return jnp.asarray(leaf) if is_number(leaf) else leaf
+
+    tree = outline.treedef.unflatten(map(stand_in, outline.names, outline.leaves))
+    view = Outline(tree, lambda x: x is None)
+    positions = [position for position, leaf in enumerate(view.leaves) if leaf is not None]
+    return View(view, [Member(number, position, True) for number, position in enumerate(positions)])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Membership:
+    """What one group has of each array of `params`. Its indices pass through `jit` as arguments.
+
+    Attributes:
+        regions: Its part of each array that it shares with another group.
+        wholes: For each array, whether it has all or none of it; or `None` for a part.
+        numbers: For each array, its place among those of the whole split.
+    """
+
+    regions: tuple[Any, ...]
+    wholes: tuple[bool | None, ...] = dataclasses.field(metadata={"static": True})
+    numbers: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def picks(self) -> list[Pick]:
+        regions = iter(self.regions)
+        return [next(regions) if whole is None else whole for whole in self.wholes]
+
+    def share(self, tree: PyTree, pack: Callable[[Any, Any], Any] = take) -> PyTree:
+        """A tree like `params`, with only this group's elements."""
+        arrays, treedef = jax.tree.flatten(tree)
+        if len(arrays) != len(self.wholes):
+            raise ValueError(
+                f"groups was initialised on {len(self.wholes)} arrays, and now has {len(arrays)}. "
+                "Pass gradients and parameters that are like the `params` that `init` got."
+            )
+        pairs = zip(self.picks(), arrays, strict=True)
+        return treedef.unflatten(optax.MaskedNode() if p is False else pack(p, x) for p, x in pairs)
+
+    def merge(self, share: PyTree, tree: PyTree) -> PyTree:
+        """`tree`, with this group's elements taken from what `share` made."""
+        arrays, treedef = jax.tree.flatten(tree)
+        own = iter(jax.tree.leaves(share))
+
+        def merged(pick: Pick, array: Any) -> Any:
+            if isinstance(pick, Region):
+                return put(pick, array, next(own).astype(array.dtype))
+            return next(own) if pick else array
+
+        return treedef.unflatten(map(merged, self.picks(), arrays))
+
+
+class GroupsState(NamedTuple):
+    """The state of `groups`: each group's optimiser's, and its elements."""
+
+    inner_states: tuple[optax.OptState, ...]
+    memberships: tuple[Membership, ...]
+
+
+def groups(
+    optimizers: Mapping[Any, Optimizer | Any] | Sequence[tuple[SpecLike, Optimizer | Any]],
+    rest: Rest | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Give each part of a model an optimiser of its own, such as another rate or no decay.
+
+    Each trained element goes to the first group that selects it, so two groups may share an array.
+    Specs speak of the model: a partly trained leaf has its own name, shape and axes, a low-rank
+    leaf's factors are `.down` and `.up` under its name, and a tie follows its first place. A group
+    may be empty because its leaves are frozen.
+
+    Args:
+        optimizers: A dict from specs to Optax optimisers, or a list of such pairs. `True` as the
+            last spec takes all that is left.
+        rest: The `rest` from `split`. It is needed only in a loop of your own, when a spec looks
+            at the shape or elements of a packed leaf. `Trainer` and `filter_optimizer` supply it.
+
+    Returns:
+        An Optax transformation, which chains like any other.
+
+    Raises:
+        SelectionError: From its `init`, if a trained element is in no group.
+
+    Examples:
+        >>> vectors = tfz.leaf(lambda x: x.ndim < 2)
+        >>> optimizer = tfz.groups({vectors: optax.sgd(1.0), True: optax.sgd(0.5)})
+        >>> params = {"b": jnp.ones(1), "w": jnp.ones((1, 1))}
+        >>> updates, _ = optimizer.update(params, optimizer.init(params))
+        >>> updates["b"].tolist(), updates["w"].tolist()
+        ([-1.0], [[-0.5]])
+    """
+    pairs = list(optimizers.items() if isinstance(optimizers, Mapping) else optimizers)
+    if not pairs or not all(type(pair) in (tuple, list) and len(pair) == 2 for pair in pairs):
+        raise TypeError("groups takes {spec: optimizer, ...}, or a list of (spec, optimizer).")
+    if any(spec is True for spec, _ in pairs[:-1]):
+        raise ValueError("In groups, True takes all that is left, so it must come last.")
+    specs = [as_spec(spec) for spec, _ in pairs]
+    inners = [with_extra_args(optimizer) for _, optimizer in pairs]
+    layout = None if rest is None else layout_of(rest)
+
+    def init(params: PyTree) -> Any:
+        register_with_flax(Membership, Block, Points, Packed, LowRank)
+        memberships = _assign(specs, view_of(params, layout))
+        shares = (membership.share(params, packed) for membership in memberships)
+        states = (inner.init(share) for inner, share in zip(inners, shares, strict=True))
+        return GroupsState(tuple(states), memberships)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        result, states = jax.tree.map(lambda x: sharded_like(x, jnp.zeros_like(x)), updates), []
+        for inner, own, members in zip(inners, *state, strict=True):
+            share = None if params is None else members.share(params)
+            extras = _for_share(members, params, extra_args)
+            steps, own = inner.update(members.share(updates), own, share, **extras)
+            result = members.merge(steps, result)
+            states.append(own)
+        return result, GroupsState(tuple(states), state.memberships)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
+    members = view.members
+    left: dict[int, Any] = {member.position: member.pick for member in members}
+    numbers, memberships = tuple(member.number for member in members), []
+    for spec in specs:
+        offered = view.resolve(spec, sorted(left))
+        picks = []
+        for _, position, held in members:
+            taken = intersection(left.get(position, False), offered[position])
+            if taken is not False:
+                left[position] = difference(left[position], taken)
+            picks.append(within(held, taken))
+        left = {position: pick for position, pick in left.items() if pick is not False}
+        regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
+        wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
+        memberships.append(Membership(regions, wholes, numbers))
+    if left:
+        names = [
+            (f"{pick.size:,} elements of " if isinstance(pick, Region) else "")
+            + quoted(view.outline.names[position])
+            for position, pick in left.items()
+        ]
+        raise SelectionError(
+            f"No group selects {listed(names)}.\n  Add a last group, `True: optimizer`, for all "
+            "that is left; or freeze it."
+        )
+    return tuple(memberships)
+
+
+def _for_share(members: Membership, params: PyTree, extras: dict[str, Any]) -> dict[str, Any]:
+    """Optax's extra arguments, as they are for one group while the others stand still."""
+
+    def of_share(function: Callable[..., Any], gives_gradient: bool) -> Callable[..., Any]:
+        @functools.wraps(function)  # Optax reads the signature to decide what to pass on
+        def restricted(share: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+            result = function(members.merge(share, params), *args, **kwargs)
+            return members.share(result) if gives_gradient else result
+
+        return restricted
+
+    result = dict(extras)
+    for name in extras.keys() & {"value_fn", "obj_fn", "grad_fn"}:
+        result[name] = of_share(extras[name], gives_gradient=name == "grad_fn")
+    if extras.get("grad") is not None:
+        result["grad"] = members.share(extras["grad"])
+    return result

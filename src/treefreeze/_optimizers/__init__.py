@@ -1,1 +1,0 @@
-"""Optax transformations that take specs."""

@@ -1,0 +1,288 @@
+"""Writing what trains as a PEFT adapter."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from treefreeze._errors import listed, quoted, warn
+from treefreeze._files import archive
+from treefreeze._files.atomic import replacing
+from treefreeze._files.tensors import check_savable
+from treefreeze._peft import modules
+from treefreeze._peft.config import CONFIG, target_options
+from treefreeze._peft.modules import ROOT, dotted, endings, is_inside, module_of
+from treefreeze._regions.region import Block
+from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.resolve import resolve
+from treefreeze._split.layout import Layout, Trained
+from treefreeze._split.split import layout_of
+from treefreeze._split.values import trained_values
+from treefreeze._tree.flatten import PyTree
+from treefreeze._tree.leaves import is_numeric, on_host
+from treefreeze._tree.outline import Outline
+
+_USE_SAVE = "To keep it in a file of another kind, use `save`."
+
+
+def save_peft(
+    folder: archive.File,
+    params: PyTree,
+    rest: Any,
+    *,
+    prefix: str = "",
+    embeddings: SpecLike = False,
+) -> None:
+    """Write what trains as a LoRA adapter that Hugging Face PEFT loads. It needs no PyTorch.
+
+    The model's leaves must have the names and shapes that they have in PyTorch, with a leaf for
+    each layer. Low-rank factors go as LoRA weights, and rows of a table as
+    `trainable_token_indices`. Any other module that trains goes whole, with its frozen leaves,
+    as `modules_to_save`.
+
+    Args:
+        folder: Where to write `adapter_config.json` and `adapter_model.safetensors`. Missing
+            folders are made, and other files in it stay.
+        params: The trained values, from `split` or a trainer.
+        rest: The `Rest` that belongs to them.
+        prefix: What the PyTorch model's names have before those of the leaves, such as
+            `"transformer."`. If it is missing, PEFT only warns, and runs the base model.
+        embeddings: A spec for the leaves that are `torch.nn.Embedding` tables, which PEFT stores
+            in another way. Those with the usual names, such as `embed_tokens` and `wte`, count
+            without being named.
+
+    Raises:
+        ValueError: PEFT cannot express something that trains, such as a scattered mask or factors
+            for a stack of layers. Nothing is written.
+
+    Examples:
+        >>> model = {"q_proj.weight": jnp.ones((8, 8)), "norm.weight": jnp.ones(8)}
+        >>> lora = tfz.low_rank("q_proj", 2, in_axis=-1, key=jax.random.key(0))
+        >>> params, rest = tfz.split(model, trainable="q_proj", via=lora)
+        >>> tfz.save_peft("adapter", params, rest)
+        >>> list(tfz.load("adapter/adapter_model.safetensors"))
+        ['base_model.model.q_proj.lora_A.weight', 'base_model.model.q_proj.lora_B.weight']
+    """
+    path, layout = archive.as_path(folder), layout_of(rest)
+    if not isinstance(prefix, str):
+        raise TypeError(f'`prefix` must be a string such as "transformer.", not {prefix!r}.')
+    arrays = layout.arrays_of(params)
+    for parameter, array in zip(layout.parameters, arrays, strict=True):
+        check_savable(parameter.name, array)
+    adapter = _Adapter(layout, trained_values(layout, arrays), prefix, embeddings)
+    config = json.dumps(adapter.config(), indent=2, sort_keys=True) + "\n"
+    # The config takes its place only once the tensors are written.
+    with replacing(path / CONFIG) as temporary:
+        temporary.write_text(config, "utf-8")
+        metadata = {modules.INPUTS_FIRST: json.dumps(adapter.inputs_first)}
+        archive.write(path / modules.WEIGHTS, adapter.tensors, metadata)
+
+
+class _Adapter:
+    """A split in PEFT's terms. Each place of a shared variable is a module of its own there.
+
+    Attributes:
+        tensors: What to store, by key.
+        targets: The rank and alpha of each module with factors.
+        inputs_first: For each linear layer with factors, whether its weight is as GPT-2's.
+        tokens: The rows that train, by module.
+        saved: The modules that go whole.
+        bias: PEFT's option of that name.
+    """
+
+    def __init__(
+        self, layout: Layout, values: dict[int, Any], prefix: str, embeddings: SpecLike
+    ) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.targets: dict[str, tuple[int, float]] = {}
+        self.inputs_first: dict[str, bool] = {}
+        self.tokens: dict[str, list[int]] = {}
+        self.saved: list[str] = []
+        self.bias = "none"
+
+        by_position = {leaf.position: leaf for leaf in layout.trained}
+        whole = {p: values[p] for p, x in by_position.items() if x.pick is True and not x.factoring}
+        firsts = [layout.structure.aliases.get(p, p) for p in range(len(layout.names))]
+        # Enough of the model for specs, and for all that is stored whole.
+        leaves = [whole.get(first, layout.kept[first]) for first in firsts]
+        names = [dotted(f"{prefix}.{name}") for name in layout.names]
+        picks = resolve(Outline(layout.unflatten(leaves)), embeddings)
+        self._leaves = {n: leaf for n, leaf in zip(names, leaves, strict=True) if is_numeric(leaf)}
+        self._trained = {
+            n: by_position[p] for n, p in zip(names, firsts, strict=True) if p in values
+        }
+        self._tables = {
+            name
+            for name, pick in zip(names, picks, strict=True)
+            if name in self._trained and (pick is not False or modules.is_table(name))
+        }
+        self._check_names(names)
+        in_full = []
+        for name, leaf in self._trained.items():
+            if leaf.factoring:
+                self._add_factors(name, leaf, *values[leaf.position])
+            elif leaf.pick is not True or self._may_be_tied(name):
+                self._add_rows(name, leaf.pick, values[leaf.position])
+            else:
+                in_full.append(name)
+        self._add_whole(in_full)
+        for module in self.tokens:
+            self._follow_tie(module)
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "peft_type": "LORA",
+            "bias": self.bias,
+            "fan_in_fan_out": any(self.inputs_first.values()),
+            "inference_mode": True,
+            "modules_to_save": self.saved or None,
+            # Left out unless it is needed, since PEFT before 0.15 does not know it.
+            **({"trainable_token_indices": self.tokens} if self.tokens else {}),
+            **target_options(self.targets, self._modules()),
+        }
+
+    def _modules(self) -> set[str]:
+        parts = (name.split(".") for name in self._leaves)
+        return {".".join(own[:end]) for own in parts for end in range(1, len(own))}
+
+    def _check_names(self, names: list[str]) -> None:
+        seen = set()
+        for name in names:
+            if name in seen and name in self._trained:
+                raise _refusal(name, "several leaves have that name", "Rename all but one.")
+            seen.add(name)
+        for name in self._trained:
+            if not module_of(name):
+                raise _refusal(
+                    name,
+                    "it is in no module",
+                    'Name the leaves as PyTorch does, as in "head.weight".',
+                )
+        for name in sorted(self._tables):
+            if np.ndim(self._leaves[name]) != 2 or not name.endswith(".weight"):
+                raise _refusal(
+                    name,
+                    'an embedding is a matrix called "weight"',
+                    "Name only such leaves in `embeddings`.",
+                )
+
+    def _may_be_tied(self, name: str) -> bool:
+        """Whether this may be the output layer too. PEFT unties a module that it saves whole."""
+        return name in self._tables and not any(map(modules.is_head, self._leaves))
+
+    def _is_conv1d(self, name: str) -> bool:
+        is_named = modules.may_be_conv1d(name) and np.ndim(self._leaves[name]) == 2
+        return is_named and modules.has_conv1d(self._leaves)
+
+    def _add_factors(self, name: str, leaf: Trained, down: Any, up: Any) -> None:
+        factoring: Any = leaf.factoring
+        module, shape, in_axes = module_of(name), self._leaves[name].shape, factoring.in_axes
+        if factoring.stacked:
+            raise _refusal(
+                name,
+                "it is a stack of layers, and PEFT has a module for each",
+                "Split the model with a leaf for each layer, under the same rule without "
+                "`stacked`, and pass that `rest` with each layer's slice of the factors.",
+            )
+        if not name.endswith(".weight"):
+            raise _refusal(
+                name,
+                'PEFT adapts only a module\'s "weight"',
+                "Give the leaves the names and shapes that they have in the PyTorch checkpoint.",
+            )
+        if len(shape) > 2 and in_axes != tuple(range(1, len(shape))):
+            raise _refusal(
+                name,
+                f"of shape {shape}, it is a convolution to PEFT, whose first axis is the output",
+                f"Use in_axis={tuple(range(1, len(shape)))}, or the checkpoint's own shape.",
+            )
+        is_table = name in self._tables
+        # Where PyTorch's input axis is known, the same product is factored along that.
+        wanted = in_axes
+        if is_table or self._is_conv1d(name):
+            wanted = (0,)
+        elif any(self._trained[table] is leaf for table in self._tables):
+            wanted = (1,)
+        down, up = (down, up) if in_axes == wanted else (up.T, down.T)
+        if modules.is_token_table(name) and self._may_be_tied(name):
+            warn(f"{modules.one_sided(name)} {modules.TIED_ADVICE}")
+        if not is_table:
+            self.inputs_first[module] = wanted == (0,)
+        a, b = on_host(down).T, on_host(up).T
+        if len(shape) > 2:
+            a, b = a.reshape(len(a), *shape[1:]), b.reshape(b.shape + (1,) * (len(shape) - 2))
+        roles = modules.EMBEDDING_FACTORS if is_table else modules.LINEAR_FACTORS
+        self.tensors |= {f"{ROOT}{module}.{role}": x for role, x in zip(roles, (a, b), strict=True)}
+        self.targets[module] = factoring.rank, factoring.alpha
+
+    def _add_rows(self, name: str, pick: Any, values: Any) -> None:
+        is_rows = isinstance(pick, Block) and len(pick.axes) == 2 and pick.axes[1] is None
+        is_rows = is_rows and name.endswith(".weight") and not self._is_conv1d(name)
+        if pick is not True and not is_rows:
+            raise _refusal(
+                name,
+                f"only {pick.size:,} of its elements train, and PEFT has no masks",
+                f"Train all of it, or whole rows of an embedding. {_USE_SAVE}",
+            )
+        rows = range(len(values)) if pick is True else np.asarray(pick.axes[0]).tolist()
+        self.tokens[module_of(name)] = list(rows)
+        self.tensors[f"{ROOT}{module_of(name)}.{modules.ROWS}"] = values
+
+    def _follow_tie(self, table: str) -> None:
+        """PEFT gives a table's rows to an output layer that is tied to it, and stores them once."""
+        if not (name := modules.head_that_copies(f"{table}.weight", self._leaves)):
+            return
+        head = module_of(name)
+        own, its = (f"{ROOT}{module}.{modules.ROWS}" for module in (table, head))
+        if name not in self._trained:
+            warn(
+                f'{quoted(name)} is frozen, but has the values of "{table}.weight". If PyTorch '
+                "ties the two, PEFT will change the rows of both. To do so here too, use `tied`."
+            )
+        elif self.tokens.get(head) == self.tokens[table] and modules.same_values(
+            self.tensors[own], self.tensors[its]
+        ):
+            del self.tensors[its]
+
+    def _add_whole(self, names: list[str]) -> None:
+        wrappers = dict.fromkeys(self.targets, "base_layer.")
+        wrappers |= dict.fromkeys(self.tokens, "token_adapter.base_layer.")
+        # PEFT stores biases alone if they are all of the model's, or those of adapted layers.
+        biases = {n for n, x in self._leaves.items() if n.endswith(".bias") and np.ndim(x) == 1}
+        all_train = biases <= set(names)
+        alone = {n for n in biases & set(names) if all_train or module_of(n) in self.targets}
+        saved = {module_of(name) for name in names if name not in alone}
+        self.saved = sorted(m for m in saved if not any(m.startswith(f"{o}.") for o in saved))
+        self._check_modules(names, wrappers)
+        inside = tuple(f"{module}." for module in self.saved)
+        for name, leaf in self._leaves.items():
+            if name.startswith(inside):
+                self.tensors[ROOT + name] = leaf
+            elif name in alone:
+                module = module_of(name)
+                self.tensors[f"{ROOT}{module}.{wrappers.get(module, '')}bias"] = leaf
+                is_adapted = module in self.targets and self.bias != "all"
+                self.bias = "lora_only" if is_adapted else "all"
+
+    def _check_modules(self, names: list[str], adapted: dict[str, str]) -> None:
+        for module in self.saved:
+            if held := [quoted(other) for other in adapted if is_inside(other, module)]:
+                raise _refusal(
+                    next(name for name in names if name.startswith(f"{module}.")),
+                    f"its module would go whole, and then PEFT does not adapt {listed(held, 3)}",
+                    f"Freeze it, or train the whole module in full. {_USE_SAVE}",
+                )
+        chosen = {*self.saved, *self.tokens}
+        for other in sorted(self._modules() - chosen):
+            for module in endings(other):
+                if module in chosen:
+                    raise _refusal(
+                        module,
+                        f"PEFT finds modules by the ends of their names, and would take "
+                        f"{quoted(other)} too",
+                        f"Train both in the same way. {_USE_SAVE}",
+                    )
+
+
+def _refusal(name: str, reason: str, remedy: str) -> ValueError:
+    return ValueError(f"Cannot save {quoted(name)} for PEFT: {reason}.\n  {remedy}")

@@ -1,0 +1,111 @@
+"""Moving floats without touching their bits."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding
+from jaxtyping import Array, ArrayLike, Bool, Shaped
+
+from treefreeze._tree.leaves import is_traced
+
+
+def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[Array, "..."]:
+    """`move(where, *arrays)`, for a `move` that only copies elements among arrays of one dtype.
+
+    XLA widens bfloat16 and float8 even to copy them, which rewrites NaNs and can cost a
+    temporary as large as the array. As integers they are left alone.
+    """
+    if integers_for(arrays[0].dtype) is None:
+        return move(where, *arrays)
+    return _move_as_integers(move, where, arrays)
+
+
+def integers_for(dtype: Any) -> Any:
+    """The dtype to move a narrow float as, or `None` for a dtype that is safe to move."""
+    if jnp.issubdtype(dtype, jnp.floating) and (bits := jnp.finfo(dtype).bits) in (8, 16):
+        return jnp.dtype(f"uint{bits}")
+    return None
+
+
+def choose(mask: Bool[ArrayLike, "..."], chosen: Any, other: Any) -> Shaped[Array, "..."]:
+    """`jnp.where` that keeps bits, and the sharding of `other`."""
+    return move_exactly(jnp.where, sharded_like(other, mask), sharded_like(other, chosen), other)
+
+
+def sharded_like(model: Any, array: Any) -> Any:
+    """`array`, sharded as `model` is on Explicit mesh axes, where JAX does not do that itself."""
+    own, wanted = jax.typeof(array), jax.typeof(model)
+    if own.shape != wanted.shape or own.sharding.spec == wanted.sharding.spec:
+        return array
+    if not wanted.sharding.mesh.explicit_axes:
+        return array
+    if is_traced(model):
+        return jax.sharding.reshard(array, wanted.sharding)
+    return jax.device_put(array, model.sharding)
+
+
+def mesh_sharding(array: Any) -> Any:
+    """How an array is spread over a mesh, as far as is known. `None` if it is not."""
+    if not isinstance(array, jax.Array):
+        return None
+    sharding = jax.typeof(array).sharding
+    if is_traced(array):
+        return sharding if any(sharding.spec) else None
+    return None if sharding.mesh.empty else array.sharding
+
+
+def laid_out(array: Any, sharding: Any) -> Any:
+    """`array`, spread as `mesh_sharding` said."""
+    if sharding is None:
+        return array
+    if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return jax.sharding.reshard(array, sharding)
+    if is_traced(array) and not sharding.mesh.explicit_axes:
+        return lax.with_sharding_constraint(array, sharding)
+    return jax.device_put(array, sharding)
+
+
+def as_vector(array: Any) -> Shaped[Array, " n"]:
+    """`jnp.ravel`. On Explicit mesh axes, JAX reshapes and joins only what is not sharded."""
+    sharding = jax.typeof(array).sharding
+    if any(sharding.spec):
+        array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    return jnp.ravel(array)
+
+
+def _bitcast(array: Any, dtype: Any) -> Any:
+    # XLA folds the bitcast of a constant as if it were row-major, which a gathered one may not be.
+    # A vector has only one layout, but to flatten a sharded array would send it between devices.
+    sharding = jax.typeof(array).sharding
+    if jnp.ndim(array) < 2 or any(sharding.spec) or sharding.mesh.auto_axes:
+        return lax.bitcast_convert_type(array, dtype)
+    return lax.bitcast_convert_type(jnp.ravel(array), dtype).reshape(array.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
+    dtype = arrays[0].dtype
+    integers = integers_for(dtype)
+    return _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
+
+
+@_move_as_integers.defjvp
+def _move_tangents(move: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _move_as_integers(move, *primals), move(primals[0], *tangents[1])
+
+
+def is_split(sharding: NamedSharding) -> bool:
+    """Whether a sharding spreads any axis over devices. A type records only Explicit mesh axes."""
+    return any(names is not None for names in sharding.spec)
+
+
+def on_mesh_of(array: Any) -> Any:
+    """A context in which new arrays are on the same mesh as this one."""
+    # The user need not have set a mesh, and one program can switch it between Explicit and Auto.
+    mesh = jax.typeof(array).sharding.mesh
+    return contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh)

@@ -1,0 +1,1 @@
+"""The rules of `via=`, one in each file."""

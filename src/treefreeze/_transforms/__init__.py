@@ -1,1 +1,0 @@
-"""Function transforms: `combined`, the derivatives and `nan_safe`."""
