@@ -14,13 +14,14 @@ from treefreeze._filters.grad import (
     filter_value_and_grad,
 )
 from treefreeze._filters.jit import filter_jit
-from treefreeze._filters.partition import filter, partition
+from treefreeze._filters.partition import combine, filter, partition
 from treefreeze._filters.updates import apply_updates
 from treefreeze._nan_safe.nan_safe import nan_safe
 from treefreeze._optim.filter_optimizer import filter_optimizer
 from treefreeze._optim.groups import groups
 from treefreeze._peft.load import load_peft
 from treefreeze._peft.save import save_peft
+from treefreeze._regions.region import Packed
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import Summary, summary
 from treefreeze._rules.bounded import bounded
@@ -43,9 +44,8 @@ from treefreeze._specs.predicates import (
 from treefreeze._specs.resolve import select
 from treefreeze._specs.selection import Selection
 from treefreeze._specs.spec import Spec
-from treefreeze._split.halves import Packed
 from treefreeze._split.ravel import Unravel, ravel
-from treefreeze._split.split import Rest, combine, split
+from treefreeze._split.split import Rest, split
 from treefreeze._trainer.trainer import Trainer
 
 __all__ = [

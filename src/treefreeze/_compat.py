@@ -1,7 +1,4 @@
-"""Every difference between the supported versions of JAX, and every match on its internal names.
-
-Equations are taken as they come, untyped, so that only `_jaxprs` imports `jax.extend`.
-"""
+"""Every difference between the supported versions of JAX, and each match on its internal names."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,9 +6,17 @@ from typing import Any
 
 import jax
 import jax.tree_util as jtu
+from jax.extend import core
+from jax.extend.core import JaxprEqn, Primitive
+
+# In newer JAX this is an undeclared alias of `Jaxpr`.
+ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
 # Where JAX logs the error of a callback.
 CALLBACK_LOGGER = "jax._src.callback"
+
+# The function inside `jax.nn.logsumexp` that has a custom derivative.
+LOGSUMEXP = "_logsumexp_impl"
 
 
 def flatten_one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
@@ -33,14 +38,16 @@ def single_device_sharding(device: Any) -> jax.sharding.Sharding:
     return (make or jax.sharding.SingleDeviceSharding)(device)
 
 
-def bind_arguments(primitive: Any, params: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def bind_arguments(
+    primitive: Primitive, params: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     """What `primitive.bind` takes before an equation's operands, and its keywords."""
     found = primitive.get_bind_params(params)
     # JAX 0.8 passes the functions that a primitive calls as leading operands.
     return (list(found[0]), found[1]) if isinstance(found, tuple) else ([], found)
 
 
-def scan_layout(eqn: Any) -> tuple[int, int]:
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a `scan`'s operands are constants, and how many after them are carried."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -48,14 +55,25 @@ def scan_layout(eqn: Any) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def prevents_cse(eqn: Any) -> bool:
+def while_layout(eqn: JaxprEqn) -> tuple[ClosedJaxpr, ClosedJaxpr, tuple[int, int]]:
+    """A `while`'s condition, its body, and how many of its operands are the constants of each."""
+    params = eqn.params
+    counts = params["cond_nconsts"], params["body_nconsts"]
+    return params["cond_jaxpr"], params["body_jaxpr"], counts
+
+
+def prevents_cse(eqn: JaxprEqn) -> bool:
     """A `checkpoint`'s flag as one bool. It may have one for each operand."""
     flags = eqn.params["prevent_cse"]
     return any(flags) if isinstance(flags, tuple) else flags
 
 
+def is_named_axis_effect(effect: object) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
 def starts_a_trace(frame: Any) -> bool:
-    """Whether this frame of a traceback is JAX's own, turning a function into a jaxpr."""
+    """Whether this frame of a traceback is the one in which JAX starts to trace a function."""
     return frame.function_name.startswith("trace_to_")
 
 

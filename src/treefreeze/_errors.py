@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _LIBRARIES = ("treefreeze", "jax", "jaxtyping", "beartype", "equinox", "optax")
 
@@ -15,7 +15,7 @@ class SelectionError(ValueError):
 
 
 def printable(text: str) -> str:
-    """A text whose line breaks and terminal escapes are spelt out."""
+    """The text with its line breaks and terminal escapes written as escape sequences."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -30,6 +30,11 @@ def listed(items: Sequence[str], limit: int = 5) -> str:
     """The first few items, and how many are left out."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
+
+
+def quoted_list(names: Iterable[str], limit: int = 5) -> str:
+    """The first few of some leaves' names, and how many are left out."""
+    return listed(list(map(quoted, names)), limit)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -1,7 +1,9 @@
 """What importing the package does, and which way its own imports go."""
 
 import ast
+import functools
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,32 +13,40 @@ import pytest
 SOURCE = Path(__file__).parents[2] / "src" / "treefreeze"
 # A module may import from its own layer and from those before it.
 LAYERS = [
+    "_types",
     "_errors",
     "_compat",
-    "_trees",
-    "_elements",
+    "_tree",
+    "_regions",
     "_specs",
-    "_halves",
+    "_jaxpr",
+    "_calls",
+    "_rules",
     "_split",
-    "_jaxprs",
+    "_nan_safe",
+    "_combined",
+    "_filters",
+    "_diagnose",
     "_soft",
-    "_transforms",
-    "_jit",
-    "_optimizers",
+    "_optim",
     "_files",
+    "_peft",
     "_reports",
     "_trainer",
     "__init__",
 ]
 
 
+@functools.cache
 def imports():
+    found = []
     for file in SOURCE.rglob("*.py"):
         layer = file.relative_to(SOURCE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((layer, prefix + alias.name) for alias in node.names)
+                found += [(layer, prefix + alias.name) for alias in node.names]
+    return found
 
 
 def test_imports_go_one_way():
@@ -61,10 +71,31 @@ def test_no_modules_import_each_other_in_a_cycle():
 
 
 @pytest.mark.parametrize(
-    ("module", "allowed"), [("jax.extend", {"_jaxprs"}), ("equinox", {"_trees"}), ("flax", set())]
+    ("module", "allowed"),
+    [
+        ("jax.extend", {"_compat", "_jaxpr", "_nan_safe", "_combined", "_diagnose"}),
+        ("equinox", {"_tree"}),
+        ("flax", set()),
+    ],
 )
-def test_only_one_layer_knows_of(module, allowed):
+def test_only_its_own_layers_know_of(module, allowed):
     assert {layer for layer, name in imports() if name.startswith(module)} == allowed
+
+
+@pytest.mark.parametrize(
+    ("names", "module"),
+    [
+        (r'"\w*(State|Linesearch|ApplyEvery|scale_by_)\w*"', "_optim/compat.py"),
+        (r'"(num_consts|cond_nconsts|body_nconsts|NamedAxisEffect)"', "_compat.py"),
+    ],
+    ids=["optax", "jax"],
+)
+def test_one_module_matches_on_a_librarys_internal_names(names, module):
+    def matches(file):
+        text = file.read_text("utf-8").replace('"TrainState"', "")
+        return re.search(names, text)
+
+    assert list(filter(matches, SOURCE.rglob("*.py"))) == [SOURCE / module]
 
 
 def test_importing_starts_no_backend_and_loads_nothing_optional():

@@ -15,6 +15,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def by_name(fun: Callable[..., Any], call: Call, defaults: bool = False) -> dict[str, Any]:
+    """A call's arguments by the names of the function's parameters."""
     args, kwargs = call
     try:
         signature = inspect.signature(fun)

@@ -1,4 +1,4 @@
-"""Turning one call of a function into a program, whatever its arguments and results hold."""
+"""Tracing a call, whatever its arguments hold, and noticing what an NNX model changes in it."""
 
 import dataclasses
 import itertools
@@ -10,12 +10,12 @@ from typing import Any
 import jax
 
 from treefreeze._errors import listed, quoted, warn
-from treefreeze._jaxpr.walk import trace
+from treefreeze._jaxpr.walk import trace_closure
 from treefreeze._tree import containers
-from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._tree.flatten import flatten, take_out
 from treefreeze._tree.leaves import describe, is_array, is_traced
 from treefreeze._tree.outline import Outline
-from treefreeze._tree.skeleton import take_out
+from treefreeze._types import Operand, Operands, PyTree
 
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -55,7 +55,10 @@ def trace_call(
 
     def run(*abstract: Any) -> list[Any]:
         own = own_nnx_objects(call)
-        variables, check_mutation = containers.nnx_variables(own), watch(own, transform)
+        variables, check_mutation = (
+            containers.nnx_variables(own),
+            watch_for_mutation(own, transform),
+        )
         before = list(map(containers.read_variable, variables))
         result = own[0](*abstract, *own[1], **own[2])
         after = map(containers.read_variable, variables)
@@ -68,25 +71,27 @@ def trace_call(
         check_mutation(result)
         return arrays
 
-    def finish(outputs: list[Any]) -> Any:
+    def finish(outputs: Operands) -> Any:
         result, changes = noted[1](outputs)
         variables = containers.nnx_variables(call) if changes else []
         for i, value in changes.items():
             containers.write_variable(variables[i], value)
         return result
 
-    program, inputs = explain_concretization(transform, lambda: trace(run, *avals))
+    program, inputs = explain_concretization(transform, lambda: trace_closure(run, *avals))
     return TracedCall(program, inputs, noted[0], finish)
 
 
-def own_nnx_objects(tree: Any) -> Any:
-    """NNX lets a trace change only the objects made in it, so it needs copies of them."""
+def own_nnx_objects(tree: PyTree) -> PyTree:
+    """The tree with copies of its NNX objects, since a trace may change only those made in it."""
     if not containers.nnx_objects(tree):
         return tree
-    return containers.shared_variables(tree)[1](flatten(tree)[0])
+    outline = Outline(tree)
+    return outline.unflatten(outline.leaves)
 
 
 def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
+    """Call `run`. If it needs the value of a tracer, add a note on why it has none."""
     try:
         return run()
     except _NEEDS_A_VALUE as error:
@@ -106,7 +111,7 @@ def value_and_aux(
 
 
 class ShortTraceback:
-    """A context that drops this library's frames, between itself and the user's, from an error.
+    """A context that drops this library's inner frames from the traceback of an error.
 
     Like JAX's own frames, they are kept under `JAX_TRACEBACK_FILTERING=off`.
     """
@@ -134,8 +139,8 @@ def _is_in(entry: TracebackType, *packages: Path) -> bool:
     return any(map(Path(entry.tb_frame.f_code.co_filename).is_relative_to, packages))
 
 
-def watch(inputs: PyTree, transform: str) -> Callable[[PyTree], None]:
-    """Note the NNX objects in `inputs`, which are the transform's own copies of the caller's.
+def watch_for_mutation(inputs: PyTree, transform: str) -> Callable[[PyTree], None]:
+    """Note the values of the NNX objects in `inputs`, which are the transform's own copies.
 
     Returns:
         A function to call with the outputs. It warns of changes that they do not carry out.
@@ -164,7 +169,7 @@ def watch(inputs: PyTree, transform: str) -> Callable[[PyTree], None]:
     return check
 
 
-def _held_arrays(tree: PyTree) -> list[tuple[str, Any, Any]]:
+def _held_arrays(tree: PyTree) -> list[tuple[str, Any, Operand]]:
     """Each array's name, the container directly above it, and the array."""
     return [
         (child.name, node.value, child.value)

@@ -126,7 +126,7 @@ def _globals_of(fun: Callable[..., Any]) -> dict[str, Any]:
 
 
 def expose_self(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """A pytree's bound method as a pytree, so that its arrays are not baked into compiled code."""
+    """Make a pytree's bound method a pytree, so that compiled code does not bake its arrays in."""
     if inspect.ismethod(fun) and is_container(fun.__self__):
         return Method(fun.__func__, fun.__self__)
     return fun

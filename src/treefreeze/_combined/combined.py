@@ -2,25 +2,25 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from treefreeze._calls.tracing import ShortTraceback, trace_call
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._combined.composites import as_value
+from treefreeze._combined.composites import Composite, as_composite
 from treefreeze._combined.rewriter import Rewriter
 from treefreeze._errors import quoted
-from treefreeze._jaxpr.walk import ClosedJaxpr
-from treefreeze._regions.composite import Adapted, Patched
 from treefreeze._regions.picks import TracedPick
 from treefreeze._regions.region import Points
-from treefreeze._split.layout import Layout
-from treefreeze._split.split import Rest, combine, composite_leaves, layout_of
-from treefreeze._tree.flatten import PyTree
+from treefreeze._split.layout import Layout, TrainedLeaf
+from treefreeze._split.split import Rest, combine_split, layout_of
+from treefreeze._split.values import model_leaves, whole_leaf
 from treefreeze._tree.leaves import is_staging, is_traced
+from treefreeze._types import PyTree
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -85,47 +85,62 @@ class Combined(Wrapper):
 
 
 def call_combined(
-    fun: Callable[..., Any], params: PyTree, rest: Any, args: Any, kwargs: Any
+    fun: Callable[..., Any], params: PyTree, rest: Rest, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, str]]:
-    """The result, and by name, why each partly trained leaf that was built whole had to be."""
+    """The result of `combined(fun)`, and the reason for each leaf that had to be built whole."""
     layout = layout_of(rest)
     with ShortTraceback():
         # To rewrite `fun` takes its program, and outside `jit` it may branch on values.
         if not is_staging():
-            return fun(combine(params, rest), *args, **kwargs), {}
-        result, fallbacks = _call_staged(fun, layout, composite_leaves(params, rest), args, kwargs)
+            return fun(combine_split(params, rest), *args, **kwargs), {}
+        result, fallbacks = _call_staged(fun, layout, layout.arrays_of(params), args, kwargs)
     picks = {layout.names[leaf.position]: leaf.pick for leaf in layout.trained}
     fallbacks = {
-        name: reason for name in picks if (reason := fallbacks.get(name) or unsuitable(picks[name]))
+        name: reason
+        for name in picks
+        if (reason := fallbacks.get(name) or why_no_saving(picks[name]))
     }
     log_fallbacks(fallbacks)
     return result, fallbacks
 
 
 def _call_staged(
-    fun: Callable[..., Any], layout: Layout, leaves: list[Any], args: Any, kwargs: Any
+    fun: Callable[..., Any], layout: Layout, arrays: list[Array], args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, str]]:
-    trained = [(layout.names[leaf.position], leaves[leaf.position]) for leaf in layout.trained]
-    composites = [(name, x) for name, x in trained if isinstance(x, Patched | Adapted)]
-    if not composites:
+    """Trace `fun` on whole leaves, and run its jaxpr on composite ones."""
+    # Each composite leaf, with a function that builds it as `combine` does.
+    builders: dict[Composite, Callable[[], Any]] = {}
+
+    def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
+        if (composite := as_composite(leaf, base, values, layout.names[leaf.position])) is None:
+            return whole_leaf(leaf, base, values)
+        builders[composite] = lambda: jnp.asarray(whole_leaf(leaf, base, values))
+        return composite
+
+    leaves = model_leaves(layout, arrays, build)
+    if not builders:
         return fun(layout.unflatten(leaves), *args, **kwargs), {}
 
-    def with_model(arrays: Any, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        stand_ins = {id(x): array for (_, x), array in zip(composites, arrays, strict=True)}
+    def with_model(
+        wholes: list[Array], fun: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        stand_ins = dict(zip(map(id, builders), wholes, strict=True))
         return fun(layout.unflatten([stand_ins.get(id(x), x) for x in leaves]), *args, **kwargs)
 
-    avals = [_type_of(leaf) for _, leaf in composites]
+    avals = [jax.make_jaxpr(builder)().out_avals[0] for builder in builders.values()]
     call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
-    moving = [x for _, x in trained]
-    outputs, fallbacks = run_rewritten(call.program, call.inputs, composites, moving)
-    return call.finish(outputs), fallbacks
+    rewriter = Rewriter()
+    rewriter.mark_perturbed(leaves[leaf.position] for leaf in layout.trained)
+    results = rewriter.run(call.program, [*call.inputs, *builders])
+    # If nothing reads a result, then nothing is built for it once the program is compiled.
+    outputs = [
+        builders[x]() if isinstance(x, Composite) and x in builders else rewriter.array(x)
+        for x in results
+    ]
+    return call.finish(outputs), rewriter.fallbacks
 
 
-def _type_of(leaf: Patched | Adapted) -> Any:
-    return jax.make_jaxpr(lambda: jnp.asarray(leaf.dense()))().out_avals[0]
-
-
-def unsuitable(pick: TracedPick) -> str | None:
+def why_no_saving(pick: TracedPick) -> str | None:
     """Why no work can be saved for this selection, whatever the function."""
     if isinstance(pick, Points):
         return "the selected elements are scattered, rather than whole rows, columns or layers"
@@ -137,30 +152,3 @@ def log_fallbacks(fallbacks: Mapping[str, str | None]) -> None:
     for name, reason in fallbacks.items():
         if reason:
             _LOGGER.info("The whole gradient of %s is computed: %s.", quoted(name), reason)
-
-
-def run_rewritten(
-    closed: ClosedJaxpr,
-    inputs: Sequence[Any],
-    composites: Sequence[tuple[str, Patched | Adapted]],
-    trained: Sequence[Any],
-) -> tuple[list[Any], dict[str, str]]:
-    """Run a program on `inputs`, and then `composites`, without building those.
-
-    Args:
-        closed: The program.
-        inputs: Plain arrays.
-        composites: Each with its leaf's name.
-        trained: The arrays that depend on trained values, whether or not they are inputs.
-
-    Returns:
-        The results; and by name, why each leaf that had to be built was.
-    """
-    rewriter = Rewriter()
-    rewriter.note_moving(trained)
-    leaves = {as_value(leaf, name): leaf for name, leaf in composites}
-    results = rewriter.run(closed, [*inputs, *leaves])
-    # If nothing reads a result, then nothing is built for it once the program is compiled.
-    own = {id(value): leaf for value, leaf in leaves.items()}
-    arrays = [own[id(x)].dense() if id(x) in own else rewriter.array(x) for x in results]
-    return arrays, rewriter.fallbacks

@@ -1,23 +1,23 @@
-"""What a variable of the program holds in place of an array."""
+"""What a variable of a rewritten jaxpr may hold in place of an array."""
 
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from treefreeze._combined.blocks import Part
-from treefreeze._regions.composite import Adapted, Patched
+from treefreeze._combined import blocks
 from treefreeze._regions.region import Block
-from treefreeze._tree.leaves import Shape
+from treefreeze._split.layout import TrainedLeaf
+from treefreeze._types import Operand, Operands, Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Frozen:
+class LazyArray:
     """An array that depends on no trained value, and is computed only where it is used.
 
     Attributes:
@@ -29,17 +29,17 @@ class Frozen:
 
     read: Callable[[], Any]
     in_loop: bool = False
-    transposes: "tuple[Frozen, Sequence[Any]] | None" = None
+    transposes: "tuple[LazyArray, Sequence[Any]] | None" = None
 
     @classmethod
-    def of(cls, array: Any) -> "Frozen":
+    def of(cls, array: Any) -> "LazyArray":
         return cls(lambda: array)
 
-    def then(self, fun: Callable[[Any], Any]) -> "Frozen":
-        return Frozen(lambda: fun(self.read()), self.in_loop)
+    def then(self, fun: Callable[[Any], Any]) -> "LazyArray":
+        return LazyArray(lambda: fun(self.read()), self.in_loop)
 
     def use(self, fun: Callable[[Any], Any]) -> Any:
-        """`fun` of the array, for a `fun` that does next to nothing but one product."""
+        """`fun(array)`, for a `fun` that is one product. In a loop, the array is not saved."""
         if self.in_loop:
             return jax.checkpoint(lambda: fun(self.read()), prevent_cse=False)()
         return fun(self.read())
@@ -56,8 +56,8 @@ class Composite(abc.ABC):
         leaves: The names of the leaves that a gradient would reach through it.
     """
 
-    base: Frozen
-    part: Part
+    base: LazyArray
+    part: Block
     arrays: tuple[Any, ...]
     leaves: frozenset[str]
 
@@ -68,68 +68,73 @@ class Composite(abc.ABC):
     @abc.abstractmethod
     def dense(self) -> Any: ...
 
-    def changed(self, base: Frozen, part: Part, *arrays: Any) -> Any:
-        """Another value of this kind, or something plainer if that will do."""
+    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
+        """A value of this kind from other pieces, or just the base if nothing in it trains."""
         return type(self)(base, part, arrays, self.leaves) if part.size else base
 
 
-class PatchedValue(Composite):
-    """The base, with packed values in a part of it. What it holds there must not matter."""
+class Patched(Composite):
+    """The base, with packed values in a part of it. The base may hold anything there, even NaN."""
 
     @property
     def values(self) -> Any:
         return self.arrays[0]
 
-    def dense(self) -> Any:
-        return self.part.put(self.base.read(), self.values)
+    def dense(self) -> Operand:
+        return blocks.put(self.part, self.base.read(), self.values)
 
-    def changed(self, base: Frozen, part: Part, *arrays: Any) -> Any:
+    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
         return arrays[0] if part.is_whole and part.size else super().changed(base, part, *arrays)
 
-    def take(self, part: Part) -> Any:
+    def take(self, part: Block) -> Operand:
         """The packed form of any part."""
         shared = self.part.overlap(part)
         if not shared.size:
-            return part.take(self.base.read())
-        values = shared.within(self.part).take(self.values)
+            return blocks.take(part, self.base.read())
+        values = blocks.take(shared.within(self.part), self.values)
         if shared.size == part.size:
             return values
-        return shared.within(part).put(part.take(self.base.read()), values)
+        return blocks.put(shared.within(part), blocks.take(part, self.base.read()), values)
 
-    def widened(self, part: Part) -> "PatchedValue":
+    def widened(self, part: Block) -> "Patched":
         """The same array, with values for a larger part."""
-        return PatchedValue(self.base, part, (self.take(part),), self.leaves)
+        return Patched(self.base, part, (self.take(part),), self.leaves)
 
 
-class AdaptedValue(Composite):
+class Adapted(Composite):
     """The base, plus the sum over their first axis of the product of two factors.
 
     After that axis, each factor has the base's axes, with length 1 where it does not vary. The
     product is zero outside of `part`.
     """
 
-    def dense(self) -> Any:
+    def dense(self) -> Operand:
         return add_update(self.base.read(), multiply(*self.arrays))
 
-    def changed(self, base: Frozen, part: Part, *arrays: Any) -> Any:
+    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
         value = super().changed(base, part, *arrays)
         # A scalar is the one operand that meets arrays of another rank.
         return value if part.shape else value.dense()
 
 
-def wider(*arrays: Any) -> Any:
+# What a variable of the rewritten jaxpr holds.
+Value: TypeAlias = Operand | LazyArray | Composite
+Values: TypeAlias = list[Value]
+
+
+def common_dtype(*arrays: Operand) -> np.dtype:
     """The dtype that holds all of these, even if the user's code forbids promotion."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*arrays)
 
 
-def add_update(old: Any, update: Any) -> Any:
+def add_update(old: Operand, update: Operand) -> Operand:
     """A sum that is rounded once, to the dtype of `old`."""
-    dtype = wider(old, update)
+    dtype = common_dtype(old, update)
     return (old.astype(dtype) + update.astype(dtype)).astype(old.dtype)
 
 
-def multiply(down: Any, up: Any) -> Any:
+def multiply(down: Operand, up: Operand) -> Operand:
     """The sum over the first axis of `down * up`, as a matrix product."""
     axes = range(1, down.ndim)
     lone = [[axis for axis in axes if factor.shape[axis] == 1] for factor in (down, up)]
@@ -140,29 +145,35 @@ def multiply(down: Any, up: Any) -> Any:
     return product.reshape(np.broadcast_shapes(down.shape[1:], up.shape[1:]))
 
 
-def as_value(leaf: Patched | Adapted, name: str) -> Composite:
-    base = jnp.asarray(leaf.base)
-    frozen, leaves = Frozen.of(base), frozenset({name})
-    if isinstance(leaf, Patched):
-        return PatchedValue(frozen, Part(base.shape, leaf.block.axes), (leaf.values,), leaves)
-    stacked = leaf.down.ndim - 2
-    part = Part(base.shape, leaf.layers.axes if isinstance(leaf.layers, Block) else None)
+def as_composite(
+    leaf: TrainedLeaf, base: Operand | None, values: Any, name: str
+) -> Composite | None:
+    """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
+    pick, factoring = leaf.pick, leaf.factoring
+    is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
+    if not (factoring or is_known):
+        return None
+    base = jnp.asarray(base)
+    part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
+    if not factoring:
+        return Patched(LazyArray.of(base), part, (values,), frozenset({name}))
 
-    def in_place(factor: Any, rank_axis: int, is_input: bool) -> Any:
+    def in_place(factor: Operand, rank_axis: int, is_input: bool) -> Operand:
         factor = jnp.moveaxis(factor, rank_axis, 0)
         lengths = [
-            length if axis < stacked or (axis in leaf.in_axes) == is_input else 1
+            length if axis < factoring.stacked or (axis in factoring.in_axes) == is_input else 1
             for axis, length in enumerate(base.shape)
         ]
-        layers = Part((len(factor), *lengths), (None, *part.lines))
+        layers = Block.of((len(factor), *lengths), (None, *part.axes))
         factor = factor.reshape(layers.packed_shape)
-        return layers.put(jnp.zeros(layers.shape, factor.dtype), factor)
+        return blocks.put(layers, jnp.zeros(layers.shape, factor.dtype), factor)
 
-    factors = in_place(leaf.down, -1, is_input=True), in_place(leaf.up, -2, is_input=False)
-    return AdaptedValue(frozen, part, factors, leaves)
+    down, up = values
+    factors = in_place(down, -1, is_input=True), in_place(up * factoring.scale, -2, is_input=False)
+    return Adapted(LazyArray.of(base), part, factors, frozenset({name}))
 
 
-def flatten_values(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]:
+def flatten_values(values: Sequence[Value]) -> tuple[Operands, Callable[[Sequence[Any]], Values]]:
     """The arrays in some values, and a function that puts others in their places.
 
     The function refers to no array, so it can outlive the trace.
@@ -174,17 +185,17 @@ def flatten_values(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence
             arrays += [value.base.read(), *value.arrays]
             forms.append((type(value), value.part, len(value.arrays), value.leaves))
         else:
-            arrays.append(value.read() if isinstance(value, Frozen) else value)
-            forms.append(isinstance(value, Frozen))
+            arrays.append(value.read() if isinstance(value, LazyArray) else value)
+            forms.append(isinstance(value, LazyArray))
 
-    def unflatten(arrays: Sequence[Any]) -> list[Any]:
+    def unflatten(arrays: Sequence[Any]) -> Values:
         supply = iter(arrays)
 
-        def build(form: Any) -> Any:
+        def build(form: Any) -> Value:
             if isinstance(form, bool):
-                return Frozen.of(next(supply)) if form else next(supply)
+                return LazyArray.of(next(supply)) if form else next(supply)
             kind, part, count, leaves = form
-            base = Frozen.of(next(supply))
+            base = LazyArray.of(next(supply))
             return kind(base, part, tuple(next(supply) for _ in range(count)), leaves)
 
         return list(map(build, forms))
@@ -192,5 +203,5 @@ def flatten_values(values: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence
     return arrays, unflatten
 
 
-def leaves_of(values: Sequence[Any]) -> frozenset[str]:
+def leaves_of(values: Sequence[Value]) -> frozenset[str]:
     return frozenset[str]().union(*(x.leaves for x in values if isinstance(x, Composite)))

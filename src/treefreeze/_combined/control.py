@@ -1,4 +1,9 @@
-"""Rules for `checkpoint`, `cond` and `while`, whose bodies close over the composite values."""
+"""Rules for `checkpoint`, `cond`, `while` and `scan`. Their bodies close over the composites.
+
+A `scan` becomes one loop for each stretch of steps in which the same leaves train. A loop over
+frozen layers has no tangent unless its carry has one, so the backward pass stops by itself at the
+first layer that trains.
+"""
 
 import functools
 import itertools
@@ -9,36 +14,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._combined.blocks import Part
+from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    AdaptedValue,
+    Adapted,
     Composite,
-    Frozen,
-    PatchedValue,
+    LazyArray,
+    Patched,
+    Value,
+    Values,
     flatten_values,
     leaves_of,
 )
-from treefreeze._combined.rewriter import Rewriter, apply, rewrites
-from treefreeze._combined.shapes import picked
+from treefreeze._combined.rewriter import Rewriter, Rewritten, rewrites
+from treefreeze._combined.shapes import indexed
 from treefreeze._combined.skipping_dot import as_dot_general
-from treefreeze._compat import prevents_cse, scan_layout
+from treefreeze._compat import ClosedJaxpr, prevents_cse, scan_layout, while_layout
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact
 from treefreeze._jaxpr.derivatives import chosen, substituted
 from treefreeze._jaxpr.primitives import PLAIN_CALLS
 from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
-    atom_shape,
+    any_nested,
+    apply,
     evaluate,
     has_side_effects,
-    is_inexact,
-    split,
+    split_list,
     sub_jaxprs,
-    trace,
+    trace_closure,
 )
+from treefreeze._regions.region import Block
 from treefreeze._tree.flatten import replaced
+from treefreeze._types import Operand, Operands
 
-ANY_KIND = (PatchedValue, AdaptedValue, Frozen)
+ANY_KIND = (Patched, Adapted, LazyArray)
 CARRIED = "carries it from step to step"
 
 # Each loop is compiled on its own, so beyond this many, the gaps between layers train too.
@@ -48,25 +58,25 @@ _MOST_LOOPS = 12
 _RowSource = tuple[Any, Callable[[Any, Any], Any]]
 
 
-def forwarded(closed: ClosedJaxpr) -> list[int | None]:
-    """For each result, the position of the input that it is, if it is one.
+def forwarded_inputs(closed: ClosedJaxpr) -> list[int | None]:
+    """For each result of a jaxpr, the position of the input that it returns unchanged, or `None`.
 
     `nnx.remat` and its like return every weight that they were given.
     """
     origins: dict[Var, int | None] = {var: i for i, var in enumerate(closed.jaxpr.invars)}
     for eqn in closed.jaxpr.eqns:
-        for result, operand in passed_on(eqn).items():
+        for result, operand in forwarded_operands(eqn).items():
             if isinstance(atom := eqn.invars[operand], Var):
                 origins[eqn.outvars[result]] = origins.get(atom)
     return [origins.get(atom) if isinstance(atom, Var) else None for atom in closed.jaxpr.outvars]
 
 
-def passed_on(eqn: JaxprEqn) -> dict[int, int]:
-    """By position, the operand that each of some results is."""
+def forwarded_operands(eqn: JaxprEqn) -> dict[int, int]:
+    """The results that an equation returns unchanged, each with its operand's position."""
     name = eqn.primitive.name
     if name not in PLAIN_CALLS | {"cond", "remat2", "scan"}:
         return {}
-    first, *others = map(forwarded, sub_jaxprs(eqn))
+    first, *others = map(forwarded_inputs, sub_jaxprs(eqn))
     found = {result: i for result, i in enumerate(first) if i is not None}
     if name == "cond":
         return {r: i + 1 for r, i in found.items() if all(other[r] == i for other in others)}
@@ -80,23 +90,23 @@ def passed_on(eqn: JaxprEqn) -> dict[int, int]:
     return found
 
 
-class Staged:
-    """A body, rewritten in a trace of its own. Results that it only passes on stay out of that."""
+class TracedBody:
+    """A body, rewritten in a trace of its own. Results that it only forwards are left out."""
 
     unflatten: Callable[[Sequence[Any]], list[Any]]
 
     def __init__(self, rewriter: Rewriter, eqn: JaxprEqn, body: ClosedJaxpr, args: Any) -> None:
-        self._passed_on = passed_on(eqn)
+        self._passed_on = forwarded_operands(eqn)
 
-        def run() -> list[Any]:
+        def run() -> Operands:
             results = rewriter.inside(eqn).run(body, args)
             made = [x for i, x in enumerate(results) if i not in self._passed_on]
             arrays, self.unflatten = flatten_values(made)
             return arrays
 
-        self.closed, self.args = trace(run)
+        self.closed, self.args = trace_closure(run)
 
-    def results(self, made: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    def results(self, made: Sequence[Any], operands: Sequence[Value]) -> list[Any]:
         supply, positions = iter(made), range(len(made) + len(self._passed_on))
         return [
             operands[self._passed_on[i]] if i in self._passed_on else next(supply)
@@ -105,23 +115,23 @@ class Staged:
 
 
 @rewrites(ANY_KIND, "remat2")
-def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    body = Staged(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
+def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
+    body = TracedBody(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
     changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(eqn.params["policy"])}
     arrays = apply(eqn, body.args, jaxpr=body.closed.jaxpr, **changes)
     return body.results(body.unflatten(arrays), operands)
 
 
-@rewrites((PatchedValue, AdaptedValue), "cond")
-def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Any, *args: Any) -> Any:
+@rewrites((Patched, Adapted), "cond")
+def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Value, *args: Value) -> Rewritten:
     if eqn.params.get("branches_platforms") is not None:
         return None
-    branches = [Staged(rewriter, eqn, branch, args) for branch in sub_jaxprs(eqn)]
+    branches = [TracedBody(rewriter, eqn, branch, args) for branch in sub_jaxprs(eqn)]
     samples = [branch.unflatten(branch.closed.out_avals) for branch in branches]
     alike = [all(_is_like(values[0], x) for x in values) for values in zip(*samples, strict=True)]
     unflatten = []
 
-    def run(branch: Staged) -> list[Any]:
+    def run(branch: TracedBody) -> Operands:
         inner, made = rewriter.inside(eqn), branch.unflatten(evaluate(branch.closed, branch.args))
         why = "has branches that train different parts of a result"
         made = [
@@ -138,26 +148,24 @@ def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Any, *args: Any) -> Any:
     return branches[0].results(made, [index, *args])
 
 
-def _is_like(left: Any, right: Any) -> bool:
+def _is_like(left: ShapedArray, right: ShapedArray) -> bool:
     if not isinstance(left, Composite) or not isinstance(right, Composite):
         return False
     is_same_part = left.part.size == right.part.size == left.part.overlap(right.part).size
     return is_same_part and type(left) is type(right) and left.arrays == right.arrays
 
 
-@rewrites((PatchedValue, AdaptedValue), "while")
-def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+@rewrites((Patched, Adapted), "while")
+def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
+    test, body, counts = while_layout(eqn)
     if atom_shape(test.jaxpr.outvars[0]):  # `vmap` has given each element a condition of its own.
         return None
-    test_consts, consts, start = split(
-        operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    )
-    changing = [i for i, origin in enumerate(forwarded(body)) if origin != len(consts) + i]
+    test_consts, consts, start = split_list(operands, *counts)
+    changing = [i for i, origin in enumerate(forwarded_inputs(body)) if origin != len(consts) + i]
 
     def run(closed: ClosedJaxpr, consts: list[Any], carry: list[Any]) -> tuple[Rewriter, list[Any]]:
         inner = rewriter.inside(eqn)
-        inner.note_moving(carry)
+        inner.mark_perturbed(carry)
         return inner, inner.run(closed, [*consts, *replaced(start, changing, carry)])
 
     def step(carry: list[Any]) -> list[Any]:
@@ -172,30 +180,32 @@ def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     return replaced(start, changing, lax.while_loop(goes_on, step, carry))
 
 
-@rewrites((PatchedValue, AdaptedValue), "scan")
-def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+@rewrites((Patched, Adapted), "scan")
+def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body, length, reverse = sub_jaxprs(eqn)[0], eqn.params["length"], eqn.params["reverse"]
     if not length:
         return None
-    consts, start, sequences = split(operands, *scan_layout(eqn))
-    unchanged = passed_on(eqn)
+    consts, start, sequences = split_list(operands, *scan_layout(eqn))
+    unchanged = forwarded_operands(eqn)
     made = [i for i in range(len(eqn.outvars)) if i not in unchanged]
     carried, stacked = [i for i in made if i < len(start)], [i for i in made if i >= len(start)]
     sequences = _scheduled(rewriter, eqn, sequences)
     carry_types = [body.in_avals[len(consts) + i] for i in carried]
 
-    def laid_out(carry: list[Any], types: list[Any]) -> list[Any]:
+    def laid_out(carry: Operands, types: list[Any]) -> Operands:
         # A body may shard a carry that came in whole, but each loop must start as the first did.
-        return [Part(t.shape).laid_out(x, t) for x, t in zip(carry, types, strict=True)]
+        return [blocks.sharded(Block.of(t.shape), x, t) for x, t in zip(carry, types, strict=True)]
 
-    def run(steps: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
+    def run(steps: range, carry: Operands) -> tuple[list[Any], list[Any]]:
         readers = [_reader(rewriter, x, steps, length) for x in sequences]
         builders: list[Callable[[Any], Any]] = []
 
-        def step(carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+        def step(carry: Operands, inputs: Any) -> tuple[Operands, list[Any]]:
             inner, (index, scanned) = rewriter.inside(eqn), inputs
             rows = [read(index, own) for (_, read), own in zip(readers, scanned, strict=True)]
-            inner.note_moving([*carry, *chosen(rows, list(map(rewriter.moves, sequences)))])
+            inner.mark_perturbed(
+                [*carry, *chosen(rows, list(map(rewriter.is_perturbed, sequences)))]
+            )
             results = inner.run(body, [*consts, *replaced(start, carried, carry), *rows])
             writers = [_writer(inner, eqn, results[i]) for i in stacked]
             builders[:] = [build for _, build in writers]
@@ -211,7 +221,7 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     stretches = list(itertools.starmap(range, itertools.pairwise(_edges(sequences, length))))
     for steps in reversed(stretches) if reverse else stretches:
         carry, pieces[steps] = run(steps, carry)
-        rewriter.note_moving(pieces[steps])
+        rewriter.mark_perturbed(pieces[steps])
     stacks = [
         rewriter.call(eqn, lambda *arrays: lax.concatenate(arrays, 0), *own)
         for own in zip(*map(pieces.get, stretches), strict=True)
@@ -221,21 +231,21 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     return replaced(results, made, [*carry, *stacks])
 
 
-def _layers(sequences: Sequence[Any]) -> list[Any]:
+def _layers(sequences: Sequence[Value]) -> list[np.ndarray]:
     """The steps that train, for each sequence of which only some do."""
-    return [x.part.lines[0] for x in sequences if isinstance(x, Composite) and 0 in x.part.cut_axes]
+    return [x.part.axes[0] for x in sequences if isinstance(x, Composite) and 0 in x.part.cut_axes]
 
 
-def _edges(sequences: Sequence[Any], length: int) -> list[int]:
+def _edges(sequences: Sequence[Value], length: int) -> list[int]:
     """The steps at which a sequence starts or stops training, and both ends."""
     changes = (np.setxor1d(line, line + 1).tolist() for line in _layers(sequences))
     return sorted({0, length}.union(*changes))
 
 
-def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> list[Any]:
-    """The sequences, with more of their steps training where a loop for each will not do."""
+def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> Values:
+    """The sequences, with their trained steps widened if the `scan` cannot be split by them."""
     layers, length = _layers(sequences), eqn.params["length"]
-    if layers and _calls_back_in_reverse(sub_jaxprs(eqn)[0]):
+    if layers and _has_backward_callback(sub_jaxprs(eqn)[0]):
         span, why = np.arange(length), "has a callback in its backward pass, which sees every step"
     elif len(_edges(sequences, length)) - 1 > _MOST_LOOPS:
         span = np.arange(min(line[0] for line in layers), max(line[-1] for line in layers) + 1)
@@ -243,71 +253,76 @@ def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> list[
     else:
         return sequences
 
-    def widened(x: Composite) -> Any:
+    def widened(x: Composite) -> Value:
         part = x.part.with_line(0, span)
-        if isinstance(x, AdaptedValue):
+        if isinstance(x, Adapted):
             return x.changed(x.base, part, *x.arrays)
         return rewriter.whole(eqn, x, why) if part.is_whole else x.widened(part)  # pyright: ignore
 
     return [widened(x) if _layers([x]) else x for x in sequences]
 
 
-def _reader(rewriter: Rewriter, x: Any, steps: range, length: int) -> _RowSource:
+def _reader(rewriter: Rewriter, x: Value, steps: range, length: int) -> _RowSource:
+    """How the `steps` of a `scan` get their rows of the sequence `x`."""
     if not isinstance(x, Composite):
         array = rewriter.array(x)
-        if len(steps) < length and not rewriter.moves(x):
+        if len(steps) < length and not rewriter.is_perturbed(x):
             return None, lambda index, _: _row(array, index)
         return lax.slice_in_dim(array, steps.start, steps.stop), lambda _, row: row
 
     stack = x.base.read()
     if steps.start not in x.part.indices(0):
         return None, lambda index, _: _row(stack, index)
-    piece = picked(x, x.base, {0: np.asarray(steps)})
+    piece = indexed(x, x.base, {0: np.asarray(steps)})
     if not isinstance(piece, Composite):
         return piece, lambda _, row: row
     arrays = piece.arrays
-    if isinstance(x, AdaptedValue):
+    if isinstance(x, Adapted):
         arrays = [jnp.moveaxis(factor, 1, 0) for factor in arrays]
         arrays = [jnp.broadcast_to(factor, (len(steps), *factor.shape[1:])) for factor in arrays]
-    part = Part(x.shape[1:], x.part.lines[1:])
+    part = Block.of(x.shape[1:], x.part.axes[1:])
 
-    def read(index: Any, rows: Any) -> Any:
-        base = _row(stack, index) if rows[0] is None else Frozen.of(rows[0])
+    def read(index: Operand, rows: Any) -> Value:
+        base = _row(stack, index) if rows[0] is None else LazyArray.of(rows[0])
         return x.changed(base, part, *rows[1])
 
     return (stack if len(steps) == length else None, arrays), read
 
 
-def _writer(rewriter: Rewriter, eqn: JaxprEqn, x: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """What to stack for one result of a step, and a function from the stacks to their value."""
-    if not isinstance(x, PatchedValue):
-        is_plain = rewriter.moves(x) or isinstance(x, AdaptedValue)
-        return rewriter.whole(eqn, x, "stacks it"), (lambda stack: stack) if is_plain else Frozen.of
-    lines, leaves = (None, *x.part.lines), x.leaves
+def _writer(rewriter: Rewriter, eqn: JaxprEqn, x: Value) -> tuple[Any, Callable[[Any], Any]]:
+    """The arrays to stack for one result of a step, and how to make a value of the stacks."""
+    if not isinstance(x, Patched):
+        is_plain = rewriter.is_perturbed(x) or isinstance(x, Adapted)
+        return rewriter.whole(eqn, x, "stacks it"), (
+            lambda stack: stack
+        ) if is_plain else LazyArray.of
+    lines, leaves = (None, *x.part.axes), x.leaves
 
-    def build(stacks: Any) -> PatchedValue:
-        return PatchedValue(Frozen.of(stacks[0]), Part(stacks[0].shape, lines), stacks[1:], leaves)
+    def build(stacks: Any) -> Patched:
+        return Patched(
+            LazyArray.of(stacks[0]), Block.of(stacks[0].shape, lines), stacks[1:], leaves
+        )
 
     return (x.base.read(), x.values), build
 
 
-def _row(stack: Any, index: Any) -> Frozen:
-    """A row, read in place. To scan over a slice of the stack would copy it."""
+def _row(stack: Operand, index: Operand) -> LazyArray:
+    """One row of a stack, read in place. To scan over a slice of the stack would copy it."""
 
-    def read() -> Any:
+    def read() -> Operand:
         return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
-    return Frozen(read, in_loop=True)
+    return LazyArray(read, in_loop=True)
 
 
-def _calls_back_in_reverse(body: ClosedJaxpr) -> bool:
-    if not _holds(body, lambda eqn: eqn.primitive.name in ("custom_vjp_call", "remat2")):
+def _has_backward_callback(body: ClosedJaxpr) -> bool:
+    if not any_nested(body.eqns, lambda eqn: eqn.primitive.name in ("custom_vjp_call", "remat2")):
         return False
     inputs, outputs = (list(map(is_inexact, v)) for v in (body.jaxpr.invars, body.jaxpr.outvars))
     found: list[ClosedJaxpr] = []
 
-    def differentiate(args: list[Any]) -> None:
-        def run(values: list[Any]) -> list[Any]:
+    def differentiate(args: Operands) -> None:
+        def run(values: Operands) -> Operands:
             return chosen(evaluate(body, substituted(args, inputs, values)), outputs)
 
         results, pullback = jax.vjp(run, chosen(args, inputs))
@@ -318,11 +333,6 @@ def _calls_back_in_reverse(body: ClosedJaxpr) -> bool:
     except Exception:  # The body has no backward pass, or none for an input that does not train.
         return False
     # `equinox.error_if` is a callback that declares no effect.
-    return _holds(found[0], lambda e: has_side_effects(e) or e.primitive.name == "pure_callback")
-
-
-def _holds(closed: ClosedJaxpr, is_wanted: Callable[[JaxprEqn], bool]) -> bool:
-    return any(
-        is_wanted(eqn) or any(_holds(body, is_wanted) for body in sub_jaxprs(eqn))
-        for eqn in closed.jaxpr.eqns
+    return any_nested(
+        found[0].eqns, lambda e: has_side_effects(e) or e.primitive.name == "pure_callback"
     )

@@ -1,4 +1,4 @@
-"""Rules for operations on a patched value that leave its elements where they are."""
+"""Rules for operations that leave elements where they are, and for reductions."""
 
 from typing import Any
 
@@ -9,86 +9,86 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
-from treefreeze._combined.blocks import Part, join
+from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    AdaptedValue,
+    Adapted,
     Composite,
-    Frozen,
-    PatchedValue,
+    LazyArray,
+    Patched,
+    Value,
+    common_dtype,
     flatten_values,
     leaves_of,
-    wider,
 )
 from treefreeze._combined.rewriter import (
     Rewriter,
-    applied_later,
-    apply,
+    Rewritten,
+    apply_lazily,
     apply_packed,
+    apply_to_whole,
     base_of,
-    mixed,
     rewrites,
 )
 from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact
 from treefreeze._jaxpr.primitives import RETYPINGS
-from treefreeze._jaxpr.walk import atom_shape, is_inexact
+from treefreeze._jaxpr.walk import apply
+from treefreeze._regions.region import Block
 from treefreeze._tree.leaves import is_traced
-
-ELEMENTWISE = (
-    primitives.LINEAR
-    | primitives.NONLINEAR
-    | primitives.EXTREMA
-    | primitives.BARRIERS
-    | RETYPINGS
-    | {"and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "xor"}
-    | {"select_n", "stage"}
-)
+from treefreeze._types import Operand
 
 
-@rewrites(PatchedValue, *ELEMENTWISE)
-def _elementwise(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+@rewrites(Patched, *primitives.IN_PLACE)
+def _elementwise(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     shape = atom_shape(eqn.outvars[0])
-    patches = [x for x in operands if isinstance(x, PatchedValue)]
-    if any(isinstance(x, AdaptedValue) for x in operands) or len(patches[0].shape) != len(shape):
+    patches = [x for x in operands if isinstance(x, Patched)]
+    if any(isinstance(x, Adapted) for x in operands) or len(patches[0].shape) != len(shape):
         return None
-    part = join(patch.part.aligned(shape) for patch in patches)
-    if part.is_whole or any(rewriter.moves(x) for x in operands if not isinstance(x, Composite)):
-        return mixed(rewriter, eqn, operands)
+    part = Block.around(patch.part.aligned(shape) for patch in patches)
+    if part.is_whole or any(
+        rewriter.is_perturbed(x) for x in operands if not isinstance(x, Composite)
+    ):
+        return apply_to_whole(rewriter, eqn, operands)
 
     packed = []
     for x, atom in zip(operands, eqn.invars, strict=True):
         own = part.aligned(atom_shape(atom))
-        packed.append(x.take(own) if isinstance(x, PatchedValue) else own.take(rewriter.array(x)))
+        packed.append(
+            x.take(own) if isinstance(x, Patched) else blocks.take(own, rewriter.array(x))
+        )
     if eqn.primitive.name == "select_n":
         # Among sharded operands, JAX accepts a constant but not a part that was taken from one.
-        packed = [part.laid_out(x, eqn.outvars[0].aval) if jnp.ndim(x) else x for x in packed]
+        packed = [
+            blocks.sharded(part, x, eqn.outvars[0].aval) if jnp.ndim(x) else x for x in packed
+        ]
 
     if eqn.primitive.name in RETYPINGS:
         base = patches[0].base.then(lambda array: apply(eqn, [array]))
     else:
         bases = [base_of(rewriter, x) for x in operands]
         if eqn.primitive.name in primitives.NONLINEAR:
-            bases = [shielded(x, part) for x in bases]
-        base = Frozen.of(apply(eqn, bases))
+            bases = [without_tangent_in(x, part) for x in bases]
+        base = LazyArray.of(apply(eqn, bases))
     differentiable = is_inexact(eqn.outvars[0]) and eqn.primitive.name not in primitives.BARRIERS
     leaves = leaves_of(patches if differentiable else [])
-    return PatchedValue(base, part, (apply_packed(eqn, packed, part),), leaves)
+    return Patched(base, part, (apply_packed(eqn, packed, part),), leaves)
 
 
-def shielded(operand: Any, part: Part) -> Any:
-    """An operand whose derivative is dropped in `part`, where a NaN in the base would spoil it."""
+def without_tangent_in(operand: Operand, part: Block) -> Operand:
+    """The operand, with its tangent zeroed in `part`, where the base may hold a NaN."""
     if not is_traced(operand) or not jnp.issubdtype(operand.dtype, jnp.inexact):
         return operand
 
-    def drop(primals: Any, tangents: Any) -> Any:
-        return identity(*primals), part.filled(tangents[0])
+    def drop(primals: tuple[Operand], tangents: tuple[Operand]) -> tuple[Operand, Operand]:
+        return identity(*primals), blocks.zeroed(part, tangents[0])
 
     identity = jax.custom_jvp(lambda x: x)
     identity.defjvp(drop)
     return identity(jnp.broadcast_to(operand, part.shape))
 
 
-@rewrites(PatchedValue, "sharding_constraint")
-def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
+@rewrites(Patched, "sharding_constraint")
+def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: Patched) -> Rewritten:
     sharding = eqn.params["sharding"]
     if not isinstance(sharding, NamedSharding) or eqn.params["layout"] is not None:
         return None
@@ -97,51 +97,54 @@ def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
     return x.changed(x.base.then(lambda array: apply(eqn, [array])), x.part, values)
 
 
-@rewrites((PatchedValue, AdaptedValue), "optimization_barrier")
-def _barrier(_: Rewriter, __: JaxprEqn, *operands: Any) -> Any:
+@rewrites((Patched, Adapted), "optimization_barrier")
+def _barrier(_: Rewriter, __: JaxprEqn, *operands: Value) -> Rewritten:
     # The bases pass a barrier of their own, or they would get a tangent from the trained values.
     bases = lax.optimization_barrier([x.base.read() for x in operands if isinstance(x, Composite)])
     arrays, unflatten = flatten_values(operands)
     supply = iter(bases)
     return [
-        x.changed(Frozen.of(next(supply)), x.part, *x.arrays) if isinstance(x, Composite) else x
+        x.changed(LazyArray.of(next(supply)), x.part, *x.arrays) if isinstance(x, Composite) else x
         for x in unflatten(lax.optimization_barrier(arrays))
     ]
 
 
-@rewrites(PatchedValue, "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")
-def _accumulate(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
+@rewrites(Patched, "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")
+def _accumulate(_: Rewriter, eqn: JaxprEqn, x: Patched) -> Rewritten:
     part = x.part.widened([eqn.params["axis"]])
     if part.is_whole:
         return None
-    base = Frozen.of(apply(eqn, [part.filled(x.base.read())]))
+    base = LazyArray.of(apply(eqn, [blocks.zeroed(part, x.base.read())]))
     return x.changed(base, part, apply(eqn, [x.take(part)]))
 
 
-@rewrites(PatchedValue, "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod")
-def _reduce(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
+@rewrites(Patched, "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod")
+def _reduce(_: Rewriter, eqn: JaxprEqn, x: Patched) -> Rewritten:
     part = x.part.widened(eqn.params["axes"])
     if part.is_whole:
         return None
-    base, reduced = Frozen.of(apply(eqn, [part.filled(x.base.read())])), _reduced(eqn, part)
+    base, reduced = (
+        LazyArray.of(apply(eqn, [blocks.zeroed(part, x.base.read())])),
+        _reduced(eqn, part),
+    )
     return x.changed(base, reduced, apply_packed(eqn, [x.take(part)], reduced))
 
 
-@rewrites(PatchedValue, "reduce_sum")
-def _sum(_: Rewriter, eqn: JaxprEqn, x: PatchedValue) -> Any:
-    base, part = apply(eqn, [x.part.filled(x.base.read())]), _reduced(eqn, x.part)
-    values = part.take(base) + apply_packed(eqn, [x.values], part)
-    return x.changed(Frozen.of(base), part, values)
+@rewrites(Patched, "reduce_sum")
+def _sum(_: Rewriter, eqn: JaxprEqn, x: Patched) -> Rewritten:
+    base, part = apply(eqn, [blocks.zeroed(x.part, x.base.read())]), _reduced(eqn, x.part)
+    values = blocks.take(part, base) + apply_packed(eqn, [x.values], part)
+    return x.changed(LazyArray.of(base), part, values)
 
 
-def _reduced(eqn: JaxprEqn, part: Part) -> Part:
+def _reduced(eqn: JaxprEqn, part: Block) -> Block:
     kept = [axis for axis in range(len(part.shape)) if axis not in eqn.params["axes"]]
     return part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(kept)))
 
 
-@rewrites(AdaptedValue, *RETYPINGS, "layout_constraint", "sharding_constraint")
-def _retype(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
-    """The factors keep their own type until they are multiplied."""
+@rewrites(Adapted, *RETYPINGS, "layout_constraint", "sharding_constraint")
+def _retype(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
+    """Cast or reshard the base. The factors keep their own type until they are multiplied."""
     avals: Any = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     old, new = (aval.dtype for aval in avals)
     # A cast to fewer bits than these is meant to round, as a quantiser's is.
@@ -151,29 +154,27 @@ def _retype(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
     factors, (was, now) = x.arrays, (aval.sharding for aval in avals)
     if was.mesh != now.mesh and not was.mesh.empty:  # as when Explicit axes turn Auto for a while
         factors = jax.reshard(factors, now.update(spec=PartitionSpec()))
-    return x.changed(applied_later(eqn, x.base), x.part, *factors)
+    return x.changed(apply_lazily(eqn, x.base), x.part, *factors)
 
 
-@rewrites(AdaptedValue, "stop_gradient")
-def _stop_gradient(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
-    return AdaptedValue(
-        applied_later(eqn, x.base), x.part, lax.stop_gradient(x.arrays), frozenset()
-    )
+@rewrites(Adapted, "stop_gradient")
+def _stop_gradient(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
+    return Adapted(apply_lazily(eqn, x.base), x.part, lax.stop_gradient(x.arrays), frozenset())
 
 
-@rewrites(AdaptedValue, "neg")
-def _negate(_: Rewriter, eqn: JaxprEqn, x: AdaptedValue) -> Any:
-    return x.changed(applied_later(eqn, x.base), x.part, x.arrays[0], -x.arrays[1])
+@rewrites(Adapted, "neg")
+def _negate(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
+    return x.changed(apply_lazily(eqn, x.base), x.part, x.arrays[0], -x.arrays[1])
 
 
-@rewrites(AdaptedValue, "add", "div", "mul", "sub")
-def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    name, side = eqn.primitive.name, 0 if isinstance(operands[0], AdaptedValue) else 1
+@rewrites(Adapted, "add", "div", "mul", "sub")
+def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
+    name, side = eqn.primitive.name, 0 if isinstance(operands[0], Adapted) else 1
     x, other, shape = operands[side], operands[1 - side], atom_shape(eqn.outvars[0])
     if isinstance(other, Composite) or (name, side) == ("div", 1):
         return None
-    if rewriter.moves(other):
-        return mixed(rewriter, eqn, operands)
+    if rewriter.is_perturbed(other):
+        return apply_to_whole(rewriter, eqn, operands)
     factors = list(x.arrays)
     if name in ("div", "mul"):
         lengths = (1, *(atom_shape(eqn.invars[1 - side]) or [1] * len(shape)))
@@ -183,11 +184,11 @@ def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
         if not fitting:
             return None
         factor = factors[fitting[-1]]
-        dtype = wider(factor, rewriter.array(other))
+        dtype = common_dtype(factor, rewriter.array(other))
         scale = jnp.asarray(rewriter.array(other), dtype).reshape(lengths)
         factors = [each.astype(dtype) for each in factors]
         factors[fitting[-1]] = (lax.mul if name == "mul" else lax.div)(factor.astype(dtype), scale)
     elif (name, side) == ("sub", 1):
         factors[1] = -factors[1]
-    base = Frozen.of(apply(eqn, [base_of(rewriter, operand) for operand in operands]))
+    base = LazyArray.of(apply(eqn, [base_of(rewriter, operand) for operand in operands]))
     return x.changed(base, x.part.aligned(shape), *factors)

@@ -1,7 +1,6 @@
 """Rules for reading at places that are known only when the program runs."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,21 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._combined.blocks import Part, find
-from treefreeze._combined.composites import AdaptedValue, PatchedValue, add_update, multiply
-from treefreeze._combined.rewriter import Rewriter, apply, apply_packed, rewrites
-from treefreeze._jaxpr.walk import atom_shape
+from treefreeze._combined import blocks
+from treefreeze._combined.composites import Adapted, Composite, Patched, Value, add_update, multiply
+from treefreeze._combined.rewriter import Rewriter, Rewritten, apply_packed, rewrites
+from treefreeze._jaxpr.atoms import atom_shape
+from treefreeze._jaxpr.walk import apply
 from treefreeze._regions.arrays import choose
+from treefreeze._regions.region import Axis, Block
+from treefreeze._types import Operand
 
 _Mode = lax.GatherScatterMode
 
 
-@rewrites(PatchedValue, "gather")
-def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
-    if not isinstance(x, PatchedValue):  # It is the indices that are.
+@rewrites(Patched, "gather")
+def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Value, indices: Value) -> Rewritten:
+    if not isinstance(x, Patched):  # It is the indices that are.
         return None
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     shape, indices = atom_shape(eqn.outvars[0]), rewriter.array(indices)
@@ -37,7 +39,7 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
     gives = part.moved(shape, shared)
     old = apply(eqn, [x.base.read(), indices])
 
-    starts = _signed(part.moved(indices.shape, batches).take(indices))
+    starts = _signed(blocks.take(part.moved(indices.shape, batches), indices))
     columns, found = list(jnp.unstack(starts, axis=-1)), []
     for i, axis in enumerate(numbers.start_index_map):
         if axis in placed and axis in part.cut_axes:
@@ -53,23 +55,25 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Any) -> Any:
     )
     if found:
         hits = lax.broadcast_in_dim(functools.reduce(jnp.logical_and, found), new.shape, listing)
-        new = choose(hits, new, gives.take(old))
-    return gives.put(old, new)
+        new = choose(hits, new, blocks.take(gives, old))
+    return blocks.put(gives, old, new)
 
 
-def _renumbered(indices: Any, part: Part, axis: Any, mode: Any) -> tuple[Any, Any]:
-    """Which indices read the part, and where in its packed form."""
-    line, last = part.lines[axis], part.shape[axis] - 1
+def _renumbered(
+    indices: Operand, part: Block, axis: Axis, mode: lax.GatherScatterMode
+) -> tuple[Operand, Operand]:
+    """Which indices fall in the trained part, and their positions in its packed form."""
+    line, last = part.axes[axis], part.shape[axis] - 1
     if mode == _Mode.FILL_OR_DROP:
-        return find(indices, line)
-    found, places = find(jnp.clip(indices, 0, last), line)
+        return blocks.find(indices, line)
+    found, places = blocks.find(jnp.clip(indices, 0, last), line)
     if mode == _Mode.CLIP:
         return found, places
     # JAX clips an index that breaks its promise, but drops its gradient. So it stays out of range.
     return found, jnp.where(indices < 0, -1, jnp.where(indices > last, len(line), places))
 
 
-def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Any, Any]]:
+def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Axis, Axis]]:
     """The axes of a gather's result that list the slices; and the operand's axis behind each."""
     numbers = eqn.params["dimension_numbers"]
     operand, result = (range(len(atom_shape(a))) for a in (eqn.invars[0], eqn.outvars[0]))
@@ -79,23 +83,23 @@ def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Any, Any]]:
     return listing, sources | {listing[own]: axis for own, axis in _batches(numbers).items()}
 
 
-def _batches(numbers: Any) -> dict[Any, Any]:
+def _batches(numbers: lax.GatherDimensionNumbers) -> dict[Axis, Axis]:
     """For each batch axis of a gather's indices, that of its operand."""
     return dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
 
 
-def _signed(indices: Any) -> Any:
-    """Indices as ordinary integers. One that is too large for those stays too large."""
+def _signed(indices: Operand) -> Operand:
+    """Indices in the default integer dtype. One that does not fit stays out of range."""
     indices, dtype = jnp.asarray(indices), jnp.result_type(int)
     if jnp.iinfo(indices.dtype).max > (largest := jnp.iinfo(dtype).max):
         indices = jnp.minimum(indices, largest)
     return indices.astype(dtype)
 
 
-@rewrites(AdaptedValue, "gather")
-def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: AdaptedValue, indices: Any) -> Any:
+@rewrites(Adapted, "gather")
+def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Adapted, indices: Value) -> Rewritten:
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     indices = rewriter.array(indices)
     old = apply(eqn, [x.base.read(), indices])
@@ -112,7 +116,7 @@ def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: AdaptedValue, indices:
     return add_update(old, jnp.where(inside, update, outside))
 
 
-def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
+def _gather_factor(eqn: JaxprEqn, factor: Operand, indices: Operand) -> Operand:
     """A factor's slices, with length 1 along the axes of the result where they do not vary."""
     numbers, shape = eqn.params["dimension_numbers"], atom_shape(eqn.invars[0])
     indexed = (*numbers.start_index_map, *numbers.operand_batching_dims)
@@ -132,32 +136,36 @@ def _gather_factor(eqn: JaxprEqn, factor: Any, indices: Any) -> Any:
     return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
-@rewrites((PatchedValue, AdaptedValue), "dynamic_slice")
-def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *starts: Any) -> Any:
+@rewrites((Patched, Adapted), "dynamic_slice")
+def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Composite, *starts: Value) -> Rewritten:
     widths, starts = eqn.params["slice_sizes"], tuple(map(rewriter.array, starts))
     base = x.base.then(lambda array: apply(eqn, [array, *starts]))
     sliding = [axis for axis, width in enumerate(widths) if width < x.shape[axis]]
-    part = Part(widths, x.part.widened(sliding).lines)
+    part = Block.of(widths, x.part.widened(sliding).axes)
 
     arrays, hits = list(x.arrays), []
     for axis in sliding:
         start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
         window = functools.partial(lax.dynamic_slice_in_dim, slice_size=widths[axis])
-        if isinstance(x, AdaptedValue):
+        if isinstance(x, Adapted):
             arrays = [
                 window(f, start, axis=axis + 1) if f.shape[axis + 1] > 1 else f for f in arrays
             ]
         elif axis in x.part.cut_axes:
-            found, places = find(start + lax.iota(start.dtype, widths[axis]), x.part.lines[axis])
+            found, places = blocks.find(
+                start + lax.iota(start.dtype, widths[axis]), x.part.axes[axis]
+            )
             arrays = [jnp.take(arrays[0], places, axis, mode="clip")]
             hits.append(lax.broadcast_in_dim(found, part.packed_shape, [axis]))
         else:
             arrays = [window(arrays[0], start, axis=axis)]
     if hits:
         arrays = [
-            choose(functools.reduce(jnp.logical_and, hits), arrays[0], part.take(base.read()))
+            choose(
+                functools.reduce(jnp.logical_and, hits), arrays[0], blocks.take(part, base.read())
+            )
         ]
     value = x.changed(base, part, *arrays)
     # One row is a look-up, and is no larger than its factors.
-    is_row = isinstance(value, AdaptedValue) and any(f.size == len(f) for f in arrays)
+    is_row = isinstance(value, Adapted) and any(f.size == len(f) for f in arrays)
     return value.dense() if is_row else value

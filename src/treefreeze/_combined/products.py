@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import string
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,27 +11,37 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._combined.blocks import Part
+from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    AdaptedValue,
+    Adapted,
     Composite,
-    Frozen,
-    PatchedValue,
+    LazyArray,
+    Patched,
+    Value,
     add_update,
-    wider,
+    common_dtype,
 )
-from treefreeze._combined.rewriter import Rewriter, apply, apply_packed, rewrites
-from treefreeze._combined.skipping_dot import LabelledArray, contract, labels_of, skipping_dot
-from treefreeze._jaxpr.walk import atom_shape, is_inexact
-from treefreeze._regions.arrays import is_split
+from treefreeze._combined.rewriter import Rewriter, Rewritten, apply_packed, rewrites
+from treefreeze._combined.skipping_dot import (
+    LabelledArray,
+    Labels,
+    contract,
+    labels_of,
+    skipping_dot,
+)
+from treefreeze._jaxpr.atoms import atom_shape, aval_of, is_inexact
+from treefreeze._jaxpr.walk import apply
+from treefreeze._regions.arrays import is_sharded
+from treefreeze._regions.region import Block
 from treefreeze._tree.flatten import replaced
+from treefreeze._types import Operand, Shape
 
 
-@rewrites(Frozen, "conv_general_dilated", "dot_general", "mul")
-def _frozen_product(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
-    side = 1 if isinstance(operands[1], Frozen) else 0
-    if not any(map(rewriter.moves, operands)):
-        return Frozen.of(apply(eqn, list(map(rewriter.array, operands))))
+@rewrites(LazyArray, "conv_general_dilated", "dot_general", "mul")
+def _frozen_product(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
+    side = 1 if isinstance(operands[1], LazyArray) else 0
+    if not any(map(rewriter.is_perturbed, operands)):
+        return LazyArray.of(apply(eqn, list(map(rewriter.array, operands))))
     other = rewriter.array(operands[1 - side])
     return operands[side].use(lambda array: apply(eqn, _pair(array, other, side)))
 
@@ -41,12 +50,12 @@ def _pair(own: Any, other: Any, side: int) -> list[Any]:
     return [other, own] if side else [own, other]
 
 
-@rewrites((PatchedValue, AdaptedValue), "dot_general")
-def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+@rewrites((Patched, Adapted), "dot_general")
+def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     side = 1 if isinstance(operands[1], Composite) else 0
     w, x = operands[side], operands[1 - side]
     x = x if isinstance(x, Composite) else jnp.asarray(rewriter.array(x))
-    if isinstance(w, AdaptedValue):
+    if isinstance(w, Adapted):
         product = functools.partial(_adapted_dot, eqn, side, w)
     else:
         plain = isinstance(x, Composite) or not is_inexact(eqn.invars[side])
@@ -56,19 +65,19 @@ def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
     return product(x)
 
 
-def _labels(eqn: JaxprEqn, side: int) -> tuple[list[Any], list[Any], list[Any]]:
+def _labels(eqn: JaxprEqn, side: int) -> tuple[Labels, Labels, Labels]:
     """Labels for the axes of the operand at `side`, the other one, and the result."""
     ranks = (len(atom_shape(atom)) for atom in eqn.invars)
     *labels, result = labels_of(eqn.params["dimension_numbers"], *ranks)
     return labels[side], labels[1 - side], result
 
 
-def _on_labels(part: Part, own: Sequence[Any], shape: Any, labels: Sequence[Any]) -> Part:
-    """The part of another array that is cut along the axes that it shares."""
+def _on_labels(part: Block, own: Labels, shape: Shape, labels: Labels) -> Block:
+    """The block of another array that matches `part` along the axes with shared labels."""
     return part.moved(shape, {a: own.index(name) for a, name in enumerate(labels) if name in own})
 
 
-def _patched_dot(eqn: JaxprEqn, side: int, w: PatchedValue, plain: bool, x: Any) -> Any:
+def _patched_dot(eqn: JaxprEqn, side: int, w: Patched, plain: bool, x: Operand) -> Any:
     own, others, result = _labels(eqn, side)
     summed = [axis for axis in w.part.cut_axes if own[axis] not in result]
     free = [axis for axis in w.part.cut_axes if own[axis] not in others]
@@ -78,17 +87,17 @@ def _patched_dot(eqn: JaxprEqn, side: int, w: PatchedValue, plain: bool, x: Any)
         return _patched_dot(eqn, side, w, plain, x)
     reads = _on_labels(w.part, own, x.shape, others)
     gives = _on_labels(w.part, own, atom_shape(eqn.outvars[0]), result)
-    new = apply_packed(eqn, _pair(w.values, reads.take(x), side), gives)
-    x = x if free else reads.filled(x)
+    new = apply_packed(eqn, _pair(w.values, blocks.take(reads, x), side), gives)
+    x = x if free else blocks.zeroed(reads, x)
     if plain or eqn.params["out_sharding"] is not None:
-        old = w.base.use(lambda base: apply(eqn, _pair(w.part.filled(base), x, side)))
+        old = w.base.use(lambda base: apply(eqn, _pair(blocks.zeroed(w.part, base), x, side)))
     else:
         old = _dot_around(eqn, side, w, x)
-    return gives.put(old, gives.take(old) + new if summed else new)
+    return blocks.put(gives, old, blocks.take(gives, old) + new if summed else new)
 
 
-def _dot_around(eqn: JaxprEqn, side: int, w: PatchedValue, x: Any) -> Any:
-    """The product with what lies around the trained part."""
+def _dot_around(eqn: JaxprEqn, side: int, w: Patched, x: Operand) -> Operand:
+    """The product of `x` with the base of `w`, leaving out the trained part."""
     own, others, result = _labels(eqn, side)
     base, labels = w.base, own
     # XLA folds a transpose into a product, but not into one that is inside a `cond`.
@@ -100,14 +109,14 @@ def _dot_around(eqn: JaxprEqn, side: int, w: PatchedValue, x: Any) -> Any:
     part = _on_labels(w.part, own, shape, labels)
     dot = functools.partial(skipping_dot, side=side, part=part, **params)
 
-    def product(array: Any) -> Any:
+    def product(array: Operand) -> Any:
         left, right = _pair(LabelledArray(array, labels), LabelledArray(x, others), side)
         return contract(left, right, result, dot)
 
     return base.use(product)
 
 
-def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
+def _adapted_dot(eqn: JaxprEqn, side: int, w: Adapted, x: Operand) -> Operand:
     own, others, result = _labels(eqn, side)
     old = w.base.use(lambda base: apply(eqn, _pair(base, x, side)))
     factors = []
@@ -115,16 +124,16 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
         varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
         lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
         factors.append(LabelledArray(lax.squeeze(factor, lone), ["rank", *varying]))
-    dtype = wider(x, old, *w.arrays)
+    dtype = common_dtype(x, old, *w.arrays)
     lengths = dict(zip([*own, *others], [*w.shape, *x.shape], strict=True))
     new = LabelledArray(x.astype(dtype), others)
 
-    def after(first: LabelledArray, second: LabelledArray) -> list[Any]:
+    def after(first: LabelledArray, second: LabelledArray) -> Labels:
         """The labels that are left once `first` is multiplied in."""
         needed = {*result, *second.labels}
         return [label for label in dict.fromkeys([*new.labels, *first.labels]) if label in needed]
 
-    def size(labels: Sequence[Any]) -> int:
+    def size(labels: Labels) -> int:
         return math.prod(lengths.get(label, 1) for label in labels)
 
     first, second = min(factors, factors[::-1], key=lambda order: size(after(*order)))
@@ -137,12 +146,12 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: AdaptedValue, x: Any) -> Any:
 
 
 def _einsum(
-    eqn: JaxprEqn, left: LabelledArray, right: LabelledArray, labels: Any, result: Any
-) -> Any:
+    eqn: JaxprEqn, left: LabelledArray, right: LabelledArray, labels: Labels, result: Labels
+) -> Operand:
     """A product with the precision of `eqn`, and laid out as its result is."""
-    aval: Any = eqn.outvars[0].aval
+    aval = aval_of(eqn.outvars[0])
     layout = None
-    if any(is_split(jax.typeof(x.array).sharding) for x in (left, right)):
+    if any(is_sharded(jax.typeof(x.array).sharding) for x in (left, right)):
         names = dict(zip(result, aval.sharding.spec, strict=True))
         layout = aval.sharding.update(spec=jax.sharding.PartitionSpec(*map(names.get, labels)))
     distinct = dict.fromkeys([*left.labels, *right.labels])
@@ -153,19 +162,19 @@ def _einsum(
     return jnp.einsum(formula, left.array, right.array, precision=precision, out_sharding=layout)
 
 
-@rewrites((PatchedValue, AdaptedValue), "conv_general_dilated")
-def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Any, w: Any) -> Any:
+@rewrites((Patched, Adapted), "conv_general_dilated")
+def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Value, w: Any) -> Rewritten:
     if isinstance(x, Composite) or eqn.params["batch_group_count"] > 1:
         return None
     if eqn.params["feature_group_count"] > 1:
         return None
     x = jnp.asarray(rewriter.array(x))
-    if isinstance(w, PatchedValue):
+    if isinstance(w, Patched):
         return _patched_convolution(eqn, x, w)
     return _adapted_convolution(eqn, x, w)
 
 
-def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
+def _patched_convolution(eqn: JaxprEqn, x: Operand, w: Patched) -> Any:
     image, (outputs, inputs, *window), result = eqn.params["dimension_numbers"]
     part = w.part.widened(window)
     if part.is_whole:
@@ -173,25 +182,25 @@ def _patched_convolution(eqn: JaxprEqn, x: Any, w: PatchedValue) -> Any:
     reads = part.moved(x.shape, {image[1]: inputs})
     gives = part.moved(atom_shape(eqn.outvars[0]), {result[1]: outputs})
     # A kernel is small beside the work that is done with it, so a blanked copy costs little.
-    around = reads.filled(x) if gives.is_whole else x
-    old = w.base.use(lambda base: apply(eqn, [around, part.filled(base)]))
-    new = apply_packed(eqn, [reads.take(x), w.take(part)], gives)
-    return gives.put(old, new if reads.is_whole else gives.take(old) + new)
+    around = blocks.zeroed(reads, x) if gives.is_whole else x
+    old = w.base.use(lambda base: apply(eqn, [around, blocks.zeroed(part, base)]))
+    new = apply_packed(eqn, [blocks.take(reads, x), w.take(part)], gives)
+    return blocks.put(gives, old, new if reads.is_whole else blocks.take(gives, old) + new)
 
 
-def _adapted_convolution(eqn: JaxprEqn, x: Any, w: AdaptedValue) -> Any:
+def _adapted_convolution(eqn: JaxprEqn, x: Operand, w: Adapted) -> Operand | None:
     image, (outputs, inputs, *_), result = eqn.params["dimension_numbers"]
     if eqn.params.get("out_sharding") is not None:
         return None
-    dtype = wider(x, *w.arrays)
+    dtype = common_dtype(x, *w.arrays)
 
-    def convolve(x: Any, factor: Any, axis: int) -> Any:
+    def convolve(x: Operand, factor: Operand, axis: int) -> Operand:
         """With a kernel that has the factor's rank in place of this axis."""
         shape = replaced(w.shape, [axis], [len(factor)])
         kernel = jnp.broadcast_to(jnp.swapaxes(factor, 0, axis + 1)[0], shape)
         return apply(eqn, [x.astype(dtype), kernel.astype(dtype)], preferred_element_type=None)
 
-    def mix(x: Any, matrix: Any, axis: int) -> Any:
+    def mix(x: Operand, matrix: Operand, axis: int) -> Operand:
         arrays = x.astype(dtype), matrix.astype(dtype)
         mixed = jnp.tensordot(*arrays, (axis, 0), precision=eqn.params["precision"])
         return jnp.moveaxis(mixed, -1, axis)

@@ -4,31 +4,27 @@ import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from treefreeze._combined.blocks import Part
-from treefreeze._combined.composites import Composite, Frozen
-from treefreeze._compat import bind_arguments
+from treefreeze._combined import blocks
+from treefreeze._combined.composites import Composite, LazyArray, Value, Values
+from treefreeze._compat import ClosedJaxpr
+from treefreeze._jaxpr.atoms import atom_shape, is_plain_array
 from treefreeze._jaxpr.primitives import PLAIN_CALLS
 from treefreeze._jaxpr.source import locate
-from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
-    atom_shape,
-    bind,
-    evaluate,
-    is_plain_array,
-    source_of,
-    sub_jaxprs,
-)
+from treefreeze._jaxpr.walk import apply, bind, evaluate, source_of, sub_jaxprs
+from treefreeze._regions.region import Block
 from treefreeze._tree.leaves import is_inexact_array, size_of
+from treefreeze._types import Operand
 
-# By a primitive's name and a kind of operand. A rule is called with the rewriter, the equation and
-# its operands, and returns what the primitive would, or `None` to decline.
-_RULES: dict[tuple[str, type], Callable[..., Any]] = {}
+# What a rule returns: a value for each result, as the primitive would, or `None` to decline.
+Rewritten: TypeAlias = Value | Sequence[Value] | None
+# By a primitive's name and a kind of operand. A rule takes the rewriter, an equation and operands.
+_RULES: dict[tuple[str, type], Callable[..., Rewritten]] = {}
 
 
 def rewrites(kind: type | tuple[type, ...], *primitives: str) -> Callable[[Any], Any]:
@@ -43,7 +39,7 @@ def rewrites(kind: type | tuple[type, ...], *primitives: str) -> Callable[[Any],
 
 
 class Rewriter:
-    """Runs jaxprs on values that are arrays, `Frozen` or `Composite`.
+    """Runs jaxprs on values that are arrays, `LazyArray` or `Composite`.
 
     Attributes:
         fallbacks: For each leaf whose full array had to be built, why.
@@ -54,47 +50,49 @@ class Rewriter:
         self.fallbacks: dict[str, str] = {}
         self.path = path
         # Both are by `id`, and hold the value so that its `id` is not used again.
-        self._moving = collections.ChainMap[int, Any]()
+        self._perturbed = collections.ChainMap[int, Any]()
         self._built = collections.ChainMap[int, Any]()
 
     def inside(self, eqn: JaxprEqn) -> "Rewriter":
-        """A rewriter for a body of `eqn`. What it notes of that trace's arrays goes with it."""
+        """A rewriter for a body of `eqn`, whose records of that trace's arrays end with it."""
         inner = copy.copy(self)
         inner.path = [*self.path, eqn]
         if eqn.primitive.name not in PLAIN_CALLS:
-            inner._moving, inner._built = self._moving.new_child(), self._built.new_child()
+            inner._perturbed, inner._built = self._perturbed.new_child(), self._built.new_child()
         return inner
 
-    def run(self, closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def run(self, closed: ClosedJaxpr, args: Sequence[Any]) -> Values:
         return evaluate(closed, args, self._step)
 
-    def call(self, eqn: JaxprEqn, fun: Callable[..., Any], *values: Any) -> Any:
-        """`fun(*values)`, for a function of arrays that does some of the work of `eqn`."""
+    def call(self, eqn: JaxprEqn, fun: Callable[..., Any], *values: Value) -> Value:
+        """Rewrite `fun(*values)`, a function of arrays that does some of the work of `eqn`."""
         bases = [x.base if isinstance(x, Composite) else x for x in values]
         avals = jax.make_jaxpr(lambda: list(map(self.array, bases)))().out_avals
         inner = copy.copy(self)
         inner.path = [*self.path, eqn]
         return inner.run(jax.make_jaxpr(fun)(*avals), values)[0]
 
-    def moves(self, value: Any) -> bool:
+    def is_perturbed(self, value: Value) -> bool:
         """Whether a gradient would reach a trained value through this one."""
-        return bool(value.leaves) if isinstance(value, Composite) else id(value) in self._moving
+        return bool(value.leaves) if isinstance(value, Composite) else id(value) in self._perturbed
 
-    def note_moving(self, values: Iterable[Any]) -> None:
-        self._moving.update({id(x): x for x in values if is_inexact_array(x)})
+    def mark_perturbed(self, values: Iterable[object]) -> None:
+        self._perturbed.update({id(x): x for x in values if is_inexact_array(x)})
 
-    def array(self, value: Any) -> Any:
+    def array(self, value: Any) -> Operand:
         """A value as a plain array. A composite one is built once."""
         if not isinstance(value, Composite):
-            return value.read() if isinstance(value, Frozen) else value
+            return value.read() if isinstance(value, LazyArray) else value
         if id(value) not in self._built:
             self._built[id(value)] = value, value.dense()
             if value.leaves:
-                self.note_moving([self._built[id(value)][1]])
+                self.mark_perturbed([self._built[id(value)][1]])
         return self._built[id(value)][1]
 
-    def whole(self, eqn: JaxprEqn, value: Any, why: str = "cannot work on a part alone") -> Any:
-        """A value as a plain array, with a note that `eqn` is to blame."""
+    def whole(
+        self, eqn: JaxprEqn, value: Value, why: str = "cannot work on a part alone"
+    ) -> Operand:
+        """A value as a plain array. If it was composite, record a fallback that blames `eqn`."""
         if isinstance(value, Composite):
             place = locate([*self.path, eqn])
             caller = f"{place.inside} at " if place.inside else ""
@@ -103,14 +101,14 @@ class Rewriter:
                 self.fallbacks.setdefault(name, f"`{eqn.primitive.name}`, in {caller}{line}, {why}")
         return self.array(value)
 
-    def fall_back(self, eqn: JaxprEqn, operands: Sequence[Any], why: str) -> Any:
+    def fall_back(self, eqn: JaxprEqn, operands: Sequence[Value], why: str) -> Operand:
         """For a rule to return: the operation as it is, on whole arrays."""
         return apply(eqn, [self.whole(eqn, operand, why) for operand in operands])
 
-    def _step(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _step(self, eqn: JaxprEqn, operands: Values) -> list[Any]:
         name = eqn.primitive.name
         kinds = [type(x) for x in operands if isinstance(x, Composite)]
-        kinds = kinds or [Frozen for x in operands if isinstance(x, Frozen)]
+        kinds = kinds or [LazyArray for x in operands if isinstance(x, LazyArray)]
         if not kinds:
             results = bind(eqn, operands)
         elif name in PLAIN_CALLS:
@@ -118,11 +116,11 @@ class Rewriter:
                 return self.inside(eqn).run(sub_jaxprs(eqn)[0], operands)
         else:
             results = self._by_rule(eqn, operands, _RULES.get((name, kinds[0])))
-        if name != "stop_gradient" and any(map(self.moves, operands)):
-            self.note_moving(results)
+        if name != "stop_gradient" and any(map(self.is_perturbed, operands)):
+            self.mark_perturbed(results)
         return results
 
-    def _by_rule(self, eqn: JaxprEqn, operands: list[Any], rule: Any) -> list[Any]:
+    def _by_rule(self, eqn: JaxprEqn, operands: Values, rule: Any) -> list[Any]:
         if all(0 in atom_shape(var) for var in eqn.outvars) and eqn.outvars and not eqn.effects:
             return bind(
                 eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands]
@@ -136,17 +134,12 @@ class Rewriter:
         return bind(eqn, [self.whole(eqn, operand, why) for operand in operands])
 
 
-def apply(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Any:
-    """`bind` for use in a rule, which already runs in the equation's scope."""
-    functions, params = bind_arguments(eqn.primitive, {**eqn.params, **changes})
-    with eqn.ctx.manager:
-        return eqn.primitive.bind(*functions, *operands, **params)
-
-
-def apply_packed(eqn: JaxprEqn, operands: Sequence[Any], gives: Part, **changes: Any) -> Any:
-    """Apply an equation to operands from which it will make the part `gives` of its result."""
+def apply_packed(
+    eqn: JaxprEqn, operands: Sequence[Operand], gives: Block, **changes: Any
+) -> Operand:
+    """Apply an equation to packed operands, from which it makes the block `gives` of its result."""
     shardings = {
-        name: gives.sharding(value)
+        name: blocks.sharding(gives, value)
         for name, value in eqn.params.items()
         if isinstance(value, NamedSharding)
     }
@@ -165,26 +158,27 @@ def _is_ordinary(atom: Any) -> bool:
     )
 
 
-def applied_later(eqn: JaxprEqn, x: Frozen) -> Frozen:
+def apply_lazily(eqn: JaxprEqn, x: LazyArray) -> LazyArray:
+    """The result of a one-operand equation, to be computed only where it is used."""
     result = x.then(lambda array: apply(eqn, [array]))
     if eqn.primitive.name == "transpose":
         return dataclasses.replace(result, transposes=(x, eqn.params["permutation"]))
     return result
 
 
-def mixed(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
-    """Apply an operation all of whose result depends on trained values."""
+def apply_to_whole(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Value]) -> Operand:
+    """Apply an operation to whole arrays, because all of its result depends on trained values."""
     sizes = [size_of(atom_shape(atom)) for atom in eqn.invars]
-    pairs = [(x, size) for x, size in zip(operands, sizes, strict=True) if rewriter.moves(x)]
-    moving = sum(
+    pairs = [(x, size) for x, size in zip(operands, sizes, strict=True) if rewriter.is_perturbed(x)]
+    perturbed = sum(
         sum(array.size for array in x.arrays) if isinstance(x, Composite) else size
         for x, size in pairs
     )
     # A bias is no larger than the activations that it meets, and they have a gradient anyway.
-    if all(size <= moving for _, size in pairs):
+    if all(size <= perturbed for _, size in pairs):
         return apply(eqn, list(map(rewriter.array, operands)))
     return rewriter.fall_back(eqn, operands, "reads all of it")
 
 
-def base_of(rewriter: Rewriter, value: Any) -> Any:
+def base_of(rewriter: Rewriter, value: Value) -> Operand:
     return value.base.read() if isinstance(value, Composite) else rewriter.array(value)

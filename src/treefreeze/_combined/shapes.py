@@ -1,4 +1,7 @@
-"""Rules for operations that add, remove, reorder or regroup axes."""
+"""Rules for operations that rearrange, cut or join arrays at places known while tracing.
+
+A piece that lies outside the trained part is frozen, and one that lies inside it is a plain array.
+"""
 
 import itertools
 import math
@@ -10,84 +13,88 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._combined.blocks import Axis, Line, Part, along, join
-from treefreeze._combined.composites import AdaptedValue, Composite, Frozen, PatchedValue, leaves_of
+from treefreeze._combined import blocks
+from treefreeze._combined.composites import Adapted, Composite, LazyArray, Patched, Value, leaves_of
 from treefreeze._combined.rewriter import (
     Rewriter,
-    applied_later,
-    apply,
+    Rewritten,
+    apply_lazily,
     apply_packed,
+    apply_to_whole,
     base_of,
-    mixed,
     rewrites,
 )
+from treefreeze._jaxpr.atoms import atom_shape, aval_of
 from treefreeze._jaxpr.primitives import RETYPINGS
-from treefreeze._jaxpr.walk import atom_shape
-from treefreeze._regions.arrays import is_split
-from treefreeze._tree.leaves import Shape
+from treefreeze._jaxpr.walk import apply
+from treefreeze._regions.arrays import is_sharded
+from treefreeze._regions.region import Axis, Block, Line
+from treefreeze._types import Operand, Shape
 
 # Runs of axes that hold the same elements, before and after a reshape.
 Groups = Sequence[tuple[list[int], list[int]]]
 
-_KINDS = (PatchedValue, AdaptedValue)
+_KINDS = (Patched, Adapted)
 
 
-@rewrites(Frozen, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
-def _put_off(_: Rewriter, eqn: JaxprEqn, x: Frozen) -> Frozen:
-    return applied_later(eqn, x)
+@rewrites(LazyArray, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
+def _defer(_: Rewriter, eqn: JaxprEqn, x: LazyArray) -> LazyArray:
+    return apply_lazily(eqn, x)
 
 
-@rewrites((PatchedValue, AdaptedValue), "transpose")
-def _transpose(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+@rewrites((Patched, Adapted), "transpose")
+def _transpose(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     order = [int(axis) for axis in eqn.params["permutation"]]
     part = x.part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(order)))
-    if isinstance(x, AdaptedValue):
+    if isinstance(x, Adapted):
         order = [0, *(axis + 1 for axis in order)]
-    return x.changed(applied_later(eqn, x.base), part, *(lax.transpose(a, order) for a in x.arrays))
+    return x.changed(apply_lazily(eqn, x.base), part, *(lax.transpose(a, order) for a in x.arrays))
 
 
-@rewrites((PatchedValue, AdaptedValue), "broadcast_in_dim")
-def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+@rewrites((Patched, Adapted), "broadcast_in_dim")
+def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     shape, places = atom_shape(eqn.outvars[0]), eqn.params["broadcast_dimensions"]
     part = x.part.moved(shape, {place: axis for axis, place in enumerate(places)})
-    if isinstance(x, PatchedValue):
+    if isinstance(x, Patched):
         arrays = [apply_packed(eqn, x.arrays, part, shape=part.packed_shape)]
     else:
         new = [axis + 1 for axis in range(len(shape)) if axis not in places]
         arrays = [lax.expand_dims(factor, new) for factor in x.arrays]
-    return x.changed(applied_later(eqn, x.base), part, *arrays)
+    return x.changed(apply_lazily(eqn, x.base), part, *arrays)
 
 
-@rewrites((PatchedValue, AdaptedValue), "reshape", "squeeze")
-def _reshape(_: Rewriter, eqn: JaxprEqn, x: Any) -> Any:
+@rewrites((Patched, Adapted), "reshape", "squeeze")
+def _reshape(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         return None
-    return reshaped(x, applied_later(eqn, x.base), eqn.outvars[0].aval)
+    return reshaped(x, apply_lazily(eqn, x.base), eqn.outvars[0].aval)
 
 
-def reshaped(x: Any, base: Frozen, aval: Any) -> Any:
+def reshaped(x: Any, base: LazyArray, aval: Any) -> Value | None:
     """A composite value in the shape of `aval`, or `None` if it would have to be whole."""
     groups = list(_groups(x.shape, aval.shape))
     merged = _merged(x.part, [old for old, _ in groups])
     part = _unmerged(merged, aval.shape, [new for _, new in groups])
-    if isinstance(x, AdaptedValue):
+    if isinstance(x, Adapted):
         factors = [_reshaped_factor(f, x.shape, aval.shape, groups) for f in x.arrays]
         grown = any(new.size > old.size for new, old in zip(factors, x.arrays, strict=True))
         too_large = grown and max(factor.size for factor in factors) >= math.prod(x.shape)
         return None if too_large else x.changed(base, part, *factors)
     if part.size == x.part.size:
-        layout = part.sharding(aval.sharding) if is_split(aval.sharding) else None
+        layout = blocks.sharding(part, aval.sharding) if is_sharded(aval.sharding) else None
         return x.changed(base, part, lax.reshape(x.values, part.packed_shape, out_sharding=layout))
-    if part.is_whole or is_split(aval.sharding):
+    if part.is_whole or is_sharded(aval.sharding):
         return None
     # The elements are no block in the new shape, so those between them join in.
     wider = _merged(part, [new for _, new in groups])
-    old = part.take(base.read()).reshape(wider.packed_shape)
-    values = merged.within(wider).put(old, x.values.reshape(merged.packed_shape))
+    old = blocks.take(part, base.read()).reshape(wider.packed_shape)
+    values = blocks.put(merged.within(wider), old, x.values.reshape(merged.packed_shape))
     return x.changed(base, part, values.reshape(part.packed_shape))
 
 
-def _reshaped_factor(factor: Any, old_shape: Shape, new_shape: Shape, groups: Groups) -> Any:
+def _reshaped_factor(
+    factor: Operand, old_shape: Shape, new_shape: Shape, groups: Groups
+) -> Operand:
     before, after = list(factor.shape[1:]), [1] * len(new_shape)
     for old, new in groups:
         if any(before[axis] > 1 for axis in old):
@@ -111,153 +118,158 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield left, right
 
 
-def _merged(part: Part, groups: list[list[int]]) -> Part:
+def _merged(part: Block, groups: list[list[int]]) -> Block:
     """The same elements, once each group of axes is flattened to one."""
 
-    def line(axes: list[int]) -> Any:
+    def line(axes: list[int]) -> np.ndarray | None:
         if len(axes) == 1 or not set(axes) & set(part.cut_axes):
-            return part.lines[axes[0]]
+            return part.axes[axes[0]]
         grid = np.ix_(*map(part.indices, axes))
         return np.ravel_multi_index(grid, [part.shape[axis] for axis in axes]).ravel()
 
     lengths = tuple(math.prod(part.shape[axis] for axis in axes) for axes in groups)
-    return Part(lengths, map(line, groups))
+    return Block.of(lengths, map(line, groups))
 
 
-def _unmerged(merged: Part, shape: Shape, groups: list[list[int]]) -> Part:
+def _unmerged(merged: Block, shape: Shape, groups: list[list[int]]) -> Block:
     """The smallest part that holds the same elements, once each axis is split into its group."""
     lines: list[Any] = [None] * len(shape)
-    for axes, line in zip(groups, merged.lines, strict=True):
+    for axes, line in zip(groups, merged.axes, strict=True):
         if line is not None:
             coordinates = np.unravel_index(line, [shape[axis] for axis in axes])
             for axis, indices in zip(axes, coordinates, strict=True):
                 lines[axis] = np.unique(indices)
-    return Part(shape, lines)
+    return Block.of(shape, lines)
 
 
-def picked(x: Composite, base: Frozen, sources: Mapping[Any, Line]) -> Any:
-    """The value that has, along some axes, the elements of `x` at these indices."""
+def indexed(x: Composite, base: LazyArray, sources: Mapping[Any, Line]) -> Value:
+    """A composite's elements at the indices `sources` along some axes. `base` is already cut."""
     shape = tuple(len(sources[a]) if a in sources else n for a, n in enumerate(x.shape))
-    lines = list(x.part.lines)
+    lines = list(x.part.axes)
     for axis in set(sources) & set(x.part.cut_axes):
         lines[axis] = np.flatnonzero(np.isin(sources[axis], lines[axis]))
-    part, arrays = Part(shape, lines), list(x.arrays)
+    part, arrays = Block.of(shape, lines), list(x.arrays)
     if not part.size:
         return base
     for axis, source in sources.items():
-        if isinstance(x, PatchedValue):
+        if isinstance(x, Patched):
             places = np.searchsorted(x.part.indices(axis), source[part.indices(axis)])
-            arrays = [along(arrays[0], axis, places)]
+            arrays = [blocks.along(arrays[0], axis, places)]
         else:
-            arrays = [along(f, axis + 1, source) if f.shape[axis + 1] > 1 else f for f in arrays]
+            arrays = [
+                blocks.along(f, axis + 1, source) if f.shape[axis + 1] > 1 else f for f in arrays
+            ]
     return x.changed(base, part, *arrays)
 
 
 @rewrites(_KINDS, "slice")
-def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     strides = eqn.params["strides"] or [1] * len(x.shape)
     ranges = map(range, eqn.params["start_indices"], eqn.params["limit_indices"], strides)
     sources = {
         a: np.arange(r.start, r.stop, r.step) for a, r in enumerate(ranges) if len(r) < x.shape[a]
     }
-    return picked(x, applied_later(eqn, x.base), sources)
+    return indexed(x, apply_lazily(eqn, x.base), sources)
 
 
 @rewrites(_KINDS, "rev")
-def _reverse(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+def _reverse(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     sources = {axis: np.arange(x.shape[axis])[::-1] for axis in eqn.params["dimensions"]}
-    return picked(x, applied_later(eqn, x.base), sources)
+    return indexed(x, apply_lazily(eqn, x.base), sources)
 
 
 @rewrites(_KINDS, "split")
-def _split(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+def _split(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
     return [_piece(x, eqn.params["axis"], *span) for span in itertools.pairwise(edges)]
 
 
 @rewrites(_KINDS, "unstack")
-def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Any:
+def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     axis = eqn.params["axis"]
 
-    def squeezed(piece: Any, aval: Any) -> Any:
-        def squeeze(array: Any) -> Any:
+    def squeezed(piece: Value, aval: Any) -> Any:
+        def squeeze(array: Operand) -> Operand:
             return lax.squeeze(array, [axis])
 
         if isinstance(piece, Composite):
             return reshaped(piece, piece.base.then(squeeze), aval)
-        return piece.then(squeeze) if isinstance(piece, Frozen) else squeeze(piece)
+        return piece.then(squeeze) if isinstance(piece, LazyArray) else squeeze(piece)
 
     return [squeezed(_piece(x, axis, i, i + 1), var.aval) for i, var in enumerate(eqn.outvars)]
 
 
-def _piece(x: Composite, axis: Axis, start: int, stop: int) -> Any:
+def _piece(x: Composite, axis: Axis, start: int, stop: int) -> Value:
     base = x.base.then(lambda array: lax.slice_in_dim(array, start, stop, axis=int(axis)))
-    return picked(x, base, {axis: np.arange(start, stop)})
+    return indexed(x, base, {axis: np.arange(start, stop)})
 
 
-@rewrites(PatchedValue, "pad")
-def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: PatchedValue, padding: Any) -> Any:
-    if rewriter.moves(padding):
-        return mixed(rewriter, eqn, [x, padding])
+@rewrites(Patched, "pad")
+def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: Patched, padding: Value) -> Rewritten:
+    if rewriter.is_perturbed(padding):
+        return apply_to_whole(rewriter, eqn, [x, padding])
     shape = atom_shape(eqn.outvars[0])
-    kept, lines = list(x.part.lines), list(x.part.lines)
+    kept, lines = list(x.part.axes), list(x.part.axes)
     for axis, (low, high, interior) in enumerate(eqn.params["padding_config"]):
         if low or high or interior:
             places = low + x.part.indices(axis) * (1 + interior)
             inside = (places >= 0) & (places < shape[axis])
             kept[axis], lines[axis] = x.part.indices(axis)[inside], places[inside]
-    base, part = Frozen.of(apply(eqn, [x.base.read(), rewriter.array(padding)])), Part(shape, lines)
-    return x.changed(base, part, x.take(Part(x.shape, kept))) if part.size else base
+    base, part = (
+        LazyArray.of(apply(eqn, [x.base.read(), rewriter.array(padding)])),
+        Block.of(shape, lines),
+    )
+    return x.changed(base, part, x.take(Block.of(x.shape, kept))) if part.size else base
 
 
 @rewrites(_KINDS, "stack")
-def _stack(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+def _stack(rewriter: Rewriter, eqn: JaxprEqn, *operands: Composite) -> Rewritten:
     axis = eqn.params["axis"]
     pieces = [rewriter.call(eqn, lambda array: lax.expand_dims(array, [axis]), x) for x in operands]
     return _joined(rewriter, eqn, operands, pieces, axis)
 
 
 @rewrites(_KINDS, "concatenate")
-def _concatenate(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Any:
+def _concatenate(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     return _joined(rewriter, eqn, operands, operands, eqn.params["dimension"])
 
 
 def _joined(
     rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], pieces: Sequence[Any], axis: Axis
-) -> Any:
-    aval: Any = eqn.outvars[0].aval
+) -> Rewritten:
+    aval = aval_of(eqn.outvars[0])
     kinds = {type(x) for x in pieces if isinstance(x, Composite)}
-    if len(kinds) > 1 or (is_split(aval.sharding) and aval.sharding.spec[axis] is not None):
+    if len(kinds) > 1 or (is_sharded(aval.sharding) and aval.sharding.spec[axis] is not None):
         return None
     bases = [base_of(rewriter, x) for x in pieces]
     starts = itertools.accumulate((base.shape[axis] for base in bases), initial=0)
     trained = [
-        (x, x.part if isinstance(x, Composite) else Part(base.shape), start)
+        (x, x.part if isinstance(x, Composite) else Block.of(base.shape), start)
         for x, base, start in zip(pieces, bases, starts, strict=False)
-        if isinstance(x, Composite) or rewriter.moves(x)
+        if isinstance(x, Composite) or rewriter.is_perturbed(x)
     ]
-    part = join(
+    part = Block.around(
         own.with_line(axis, start + own.indices(axis), aval.shape) for _, own, start in trained
     )
-    if kinds == {AdaptedValue}:
+    if kinds == {Adapted}:
         if not all(isinstance(x, Composite) for x, _, _ in trained):
             return None
         terms = [_padded_factors(x, axis, start, aval.shape[axis]) for x, _, start in trained]
-        base = Frozen.of(lax.concatenate(bases, int(axis)))
-        return AdaptedValue(base, part, tuple(map(_ranks_joined, *terms)), leaves_of(pieces))
+        base = LazyArray.of(lax.concatenate(bases, int(axis)))
+        return Adapted(base, part, tuple(map(_ranks_joined, *terms)), leaves_of(pieces))
     if part.is_whole:
-        return mixed(rewriter, eqn, operands)
+        return apply_to_whole(rewriter, eqn, operands)
     packed = []
     for x, own, _ in trained:
-        wanted = part.with_line(axis, own.lines[axis], own.shape)
-        packed.append(x.take(wanted) if isinstance(x, PatchedValue) else wanted.take(x))
+        wanted = part.with_line(axis, own.axes[axis], own.shape)
+        packed.append(x.take(wanted) if isinstance(x, Patched) else blocks.take(wanted, x))
     # A piece that trains is all in the part, so the base need not depend on it.
     bases = [
-        jnp.zeros_like(base) if rewriter.moves(base) and base is x else base
+        jnp.zeros_like(base) if rewriter.is_perturbed(base) and base is x else base
         for x, base in zip(pieces, bases, strict=True)
     ]
-    base = Frozen.of(lax.concatenate(bases, int(axis)))
-    return PatchedValue(base, part, (lax.concatenate(packed, int(axis)),), leaves_of(pieces))
+    base = LazyArray.of(lax.concatenate(bases, int(axis)))
+    return Patched(base, part, (lax.concatenate(packed, int(axis)),), leaves_of(pieces))
 
 
 def _padded_factors(x: Composite, axis: Axis, start: int, length: int) -> list[Any]:
@@ -271,24 +283,24 @@ def _padded_factors(x: Composite, axis: Axis, start: int, length: int) -> list[A
     return factors
 
 
-def _ranks_joined(*factors: Any) -> Any:
+def _ranks_joined(*factors: Operand) -> Operand:
     shape = np.broadcast_shapes(*(factor.shape[1:] for factor in factors))
     return jnp.concatenate([jnp.broadcast_to(f, (len(f), *shape)) for f in factors])
 
 
-@rewrites(PatchedValue, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
-def _write(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *others: Any) -> Any:
-    if any(isinstance(other, Composite) or rewriter.moves(other) for other in others):
-        return mixed(rewriter, eqn, [x, *others])
+@rewrites(Patched, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
+def _write(rewriter: Rewriter, eqn: JaxprEqn, x: Any, *others: Any) -> Rewritten:
+    if any(isinstance(other, Composite) or rewriter.is_perturbed(other) for other in others):
+        return apply_to_whole(rewriter, eqn, [x, *others])
     others, old = tuple(map(rewriter.array, others)), x.base.read()
     base = apply(eqn, [old, *others])
     if eqn.primitive.name in ("scatter-add", "scatter-sub"):
-        values = x.values + x.part.take(apply(eqn, [jnp.zeros_like(old), *others]))
+        values = x.values + blocks.take(x.part, apply(eqn, [jnp.zeros_like(old), *others]))
     elif eqn.params.get("update_jaxpr") is None:
         update = 1 if eqn.primitive.name == "scatter" else 0
         marks = [jnp.ones_like(o, bool) if i == update else o for i, o in enumerate(others)]
-        written = x.part.take(apply(eqn, [jnp.zeros_like(old, bool), *marks]))
-        values = jnp.where(written, x.part.take(base), x.values)
+        written = blocks.take(x.part, apply(eqn, [jnp.zeros_like(old, bool), *marks]))
+        values = jnp.where(written, blocks.take(x.part, base), x.values)
     else:
         return None
-    return x.changed(Frozen.of(base), x.part, values)
+    return x.changed(LazyArray.of(base), x.part, values)

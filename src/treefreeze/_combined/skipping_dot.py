@@ -8,15 +8,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from treefreeze._combined.blocks import Part
+from treefreeze._combined import blocks
+from treefreeze._regions.region import Block
 from treefreeze._tree.flatten import replaced
+from treefreeze._types import Operand
 
 # To blank a block copies the operand. Up to this many elements that costs less than avoiding it.
 _CHEAP_TO_COPY = 4096
 _CHUNKS = 64
+
+# A label for each axis of an array. Axes with equal labels are matched up in a product.
+Labels = list[Any]
 
 
 class LabelledArray(NamedTuple):
@@ -24,7 +30,7 @@ class LabelledArray(NamedTuple):
     labels: Sequence[Hashable]
 
 
-def labels_of(numbers: Any, left: int, right: int) -> tuple[list[Any], list[Any], list[Any]]:
+def labels_of(numbers: Any, left: int, right: int) -> tuple[Labels, Labels, Labels]:
     """Labels for the axes of a `dot_general`'s operands, which have these ranks, and its result."""
     (summed, batches), lhs = numbers, list(range(left))
     paired = dict(zip((*summed[1], *batches[1]), (*summed[0], *batches[0]), strict=True))
@@ -35,7 +41,7 @@ def labels_of(numbers: Any, left: int, right: int) -> tuple[list[Any], list[Any]
 
 def contract(
     left: LabelledArray, right: LabelledArray, result: Sequence[Hashable], dot: Callable[..., Any]
-) -> Any:
+) -> Operand:
     """The product whose axes have the labels `result`, by `dot(left, right, dimension_numbers)`."""
     shared = [label for label in left.labels if label in right.labels]
     batch = [label for label in result if label in shared]
@@ -48,18 +54,20 @@ def contract(
     return lax.transpose(dot(left.array, right.array, numbers), list(map(found.index, result)))
 
 
-def skipping_dot(lhs: Any, rhs: Any, numbers: Any, *, side: int, part: Part, **params: Any) -> Any:
+def skipping_dot(
+    lhs: Operand, rhs: Operand, numbers: Any, *, side: int, part: Block, **params: Any
+) -> Operand:
     """`dot_general`, unaffected even by a NaN in `part` of the operand at `side`.
 
     If the part is cut along an axis that is summed, the other operand must be zero there. If not,
     the caller must discard the results that it reaches. Either way it is the plain product while
-    the part is finite, and so is its derivative, but `0 * nan` would spoil one of the two.
+    the part is finite, and so is its derivative, but `0 * nan` would make one of the two NaN.
     """
     operands = [lhs, rhs]
     meshes = [jax.typeof(x).sharding.mesh for x in operands]
     is_typed = any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
     if is_typed or math.prod(part.shape) <= _CHEAP_TO_COPY:
-        operands[side] = part.filled(operands[side])
+        operands[side] = blocks.zeroed(part, operands[side])
         return lax.dot_general(operands[0], operands[1], numbers, **params)
     return _PRIMITIVE.bind(*operands, dimension_numbers=numbers, side=side, part=part, **params)
 
@@ -69,25 +77,27 @@ _PRIMITIVE = Primitive("skipping_dot_general")
 
 
 @_PRIMITIVE.def_abstract_eval
-def _result_type(*avals: Any, side: int, part: Part, **params: Any) -> Any:
+def _result_type(*avals: ShapedArray, side: int, part: Block, **params: Any) -> ShapedArray:
     return lax.dot_general_p.abstract_eval(*avals, **params)[0]
 
 
 @_PRIMITIVE.def_impl
-def _product(*operands: Any, side: int, part: Part, on_mesh: bool = False, **params: Any) -> Any:
+def _product(
+    *operands: Operand, side: int, part: Block, on_mesh: bool = False, **params: Any
+) -> Operand:
     dot = functools.partial(lax.dot_general_p.bind, **params)
     *labels, result = labels_of(params["dimension_numbers"], *(x.ndim for x in operands))
     if all(labels[side][axis] in result for axis in part.cut_axes):
         return dot(*operands)
 
-    def blanked(array: Any) -> Any:
-        return dot(*replaced(operands, [side], [part.filled(array)]))
+    def blanked(array: Operand) -> Operand:
+        return dot(*replaced(operands, [side], [blocks.zeroed(part, array)]))
 
-    def in_chunks(axis: int) -> Any:
+    def in_chunks(axis: int) -> Operand:
         length = part.shape[axis]
         width, place = -(-length // _CHUNKS), result.index(labels[side][axis])
 
-        def write(index: Any, total: Any) -> Any:
+        def write(index: Operand, total: Operand) -> Operand:
             # Both of these move the last chunk back so that it fits.
             chunk = lax.dynamic_slice_in_dim(operands[side], index * width, width, axis)
             return lax.dynamic_update_slice_in_dim(total, blanked(chunk), index * width, place)
@@ -101,10 +111,12 @@ def _product(*operands: Any, side: int, part: Part, on_mesh: bool = False, **par
         careful = functools.partial(in_chunks, max(own, key=part.shape.__getitem__))
     else:
         careful = functools.partial(blanked, operands[side])
-    return lax.cond(jnp.isfinite(part.take(operands[side])).all(), lambda: dot(*operands), careful)
+    return lax.cond(
+        jnp.isfinite(blocks.take(part, operands[side])).all(), lambda: dot(*operands), careful
+    )
 
 
-def _lowering(context: Any, *operands: Any, **params: Any) -> Any:
+def _lowering(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     # To slice along a sharded axis, XLA would send every device the whole operand.
     on_mesh = not context.avals_in[params["side"]].sharding.mesh.empty
     lower = mlir.lower_fun(functools.partial(_product, on_mesh=on_mesh), multiple_results=False)
@@ -112,8 +124,13 @@ def _lowering(context: Any, *operands: Any, **params: Any) -> Any:
 
 
 def _transpose(
-    cotangent: Any, *operands: Any, side: int, part: Part, dimension_numbers: Any, **params: Any
-) -> list[Any]:
+    cotangent: Operand,
+    *operands: Any,
+    side: int,
+    part: Block,
+    dimension_numbers: Any,
+    **params: Any,
+) -> list[Operand | None]:
     linear = 0 if ad.is_undefined_primal(operands[0]) else 1
     aval, other = operands[linear].aval, operands[1 - linear]
     if isinstance(cotangent, ad.Zero):
@@ -128,15 +145,21 @@ def _transpose(
 
 
 def _batch(
-    operands: Any, axes: Any, *, side: int, part: Part, dimension_numbers: Any, **params: Any
-) -> tuple[Any, int]:
+    operands: Sequence[Operand],
+    axes: Sequence[int | None],
+    *,
+    side: int,
+    part: Block,
+    dimension_numbers: Any,
+    **params: Any,
+) -> tuple[Operand, int]:
     ranks = [x.ndim if axis is None else x.ndim - 1 for x, axis in zip(operands, axes, strict=True)]
     *labels, result = labels_of(dimension_numbers, *ranks)
     for own, axis in zip(labels, axes, strict=True):
         if axis is not None:
             own.insert(axis, "mapped")
     if (axis := axes[side]) is not None:
-        part = Part(operands[side].shape, [*part.lines[:axis], None, *part.lines[axis:]])
+        part = Block.of(operands[side].shape, [*part.axes[:axis], None, *part.axes[axis:]])
     dot = functools.partial(skipping_dot, side=side, part=part, **params)
     left, right = map(LabelledArray, operands, labels)
     return contract(left, right, ["mapped", *result], dot), 0
@@ -152,8 +175,8 @@ ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch
 
 
-def as_dot_general(policy: Any) -> Any:
-    """A `checkpoint` policy that treats the skipping product as the one that it stands for."""
+def as_dot_general(policy: Any) -> Callable[..., Any] | None:
+    """Wrap a `checkpoint` policy so that it treats `skipping_dot` as `dot_general`."""
 
     def decide(primitive: Any, *args: Any, **params: Any) -> Any:
         if primitive is _PRIMITIVE:

@@ -1,7 +1,7 @@
 """What to tell someone whose gradient is NaN or zero.
 
 Code stands in backticks, and a test runs each piece of it. None may clip an argument: that makes a
-slope finite by making it zero.
+gradient finite by making it zero.
 """
 
 from treefreeze._diagnose.faults import Fault
@@ -101,7 +101,9 @@ _BARRIERS = {
     "stop_gradient": "Remove the stop_gradient if these leaves should learn. If they should not, "
     "say so with frozen=.",
 }
-_NO_SLOPE = "It passes no derivative. Use a smooth function there, or list these leaves in frozen=."
+_NO_DERIVATIVE = (
+    "It passes no derivative. Use a smooth function there, or list these leaves in frozen=."
+)
 
 _REPAIR = (
     "The value that causes this makes no difference to the slope, but JAX multiplies it by zero, "
@@ -114,7 +116,7 @@ _GUARD = (
     "`jnp.where(ok, f(jnp.where(ok, x, 0.5)), 0)`."
 )
 _NO_REPAIR = "tfz.nan_safe does not repair this."
-_WRONG_SLOPE = (
+_WRONG_GRADIENT = (
     "tfz.nan_safe makes this gradient finite, but the branch taken here has the wrong slope: "
     "nearby points on both sides agree on another. Give the branch of the jnp.where the linear "
     f"term of its Taylor series, as in {_SERIES}. For a rotation by a vector x, the branch is "
@@ -130,9 +132,9 @@ def advise(fault: Fault) -> str:
     if fault.kind == "unused":
         return _UNUSED
     if fault.kind == "blocked":
-        return _look_up(_BARRIERS, fault.operation) or _NO_SLOPE
-    if fault.wrong_slope:
-        return _WRONG_SLOPE
+        return _look_up(_BARRIERS, fault.operation) or _NO_DERIVATIVE
+    if fault.wrong_gradient:
+        return _WRONG_GRADIENT
     names = (fault.location.inside, fault.operation)
     remedy = next(filter(None, (_look_up(_SINGULARITIES, name) for name in names)), _GENERAL)
     if fault.repairable:

@@ -1,6 +1,6 @@
-"""Account for the non-finite results of one equation.
+"""Following each NaN and infinity, element by element, from the operation that made it.
 
-No primitive needs a rule. To see where one cause's elements go, the equation is run again with the
+No primitive needs a rule. To see where one cause's elements go, an equation is run again with the
 other non-finite elements replaced by an ordinary number.
 """
 
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import scan_layout
+from treefreeze._compat import ClosedJaxpr, scan_layout
 from treefreeze._diagnose.running import (
     CALLS,
     ENDLESS,
@@ -28,22 +28,21 @@ from treefreeze._diagnose.running import (
 )
 from treefreeze._diagnose.sites import Labelled, Site, holds_a_loop
 from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact
 from treefreeze._jaxpr.source import Location, locate
 from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
     Nesting,
-    atom_shape,
+    all_jaxprs,
     bind,
     evaluate,
     has_side_effects,
-    is_inexact,
-    nested,
-    split,
+    split_list,
     sub_jaxprs,
 )
+from treefreeze._types import Operand, Operands
 
 _MOVES = primitives.ROUTING | {"convert_element_type", "stop_gradient"}
-# An infinity is at home in these: that is how attention is masked.
+# An infinite operand is no fault in these: that is how attention is masked.
 _TAKES_INFINITY = primitives.LINEAR | primitives.EXTREMA | {"reduce_max", "reduce_min"}
 _FINITE, _INFINITE, _NAN = range(3)
 
@@ -62,13 +61,13 @@ class Cause:
     Attributes:
         site: The operation that made them or, if they were given, the first to compute with them.
         given: Whether they came in with an argument or a constant.
-        settled: False while given elements have only been moved about.
+        has_origin: False while given elements have only been moved about.
         derived: The equation of the derivative in which it happened.
     """
 
     site: Site | None
     given: bool = False
-    settled: bool = True
+    has_origin: bool = True
     derived: Nesting = dataclasses.field(default=(), compare=False)
 
 
@@ -79,7 +78,7 @@ class Tracked(NamedTuple):
     causes: dict[Cause, Any]
 
 
-def kinds(value: Any) -> Any:
+def nonfinite_kinds(value: Operand) -> np.ndarray:
     """0 for each finite element, 1 for an infinite one and 2 for a NaN."""
     aval = jax.typeof(value)
     if not (isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)):
@@ -89,23 +88,25 @@ def kinds(value: Any) -> Any:
 
 
 def track(value: Any) -> Tracked:
-    """A value whose non-finite elements, unless their causes are known, were given."""
+    """A value as `Tracked`. If it was a plain array, its non-finite elements count as given."""
     if isinstance(value, Tracked):
         return value
-    return _tracked(value, {Cause(None, given=True, settled=False): kinds(value) != _FINITE})
+    return _tracked(
+        value, {Cause(None, given=True, has_origin=False): nonfinite_kinds(value) != _FINITE}
+    )
 
 
 def attribute(
-    path: Nesting, operands: Sequence[Tracked], results: Sequence[Any], site: Site | None
+    path: Nesting, operands: Sequence[Tracked], results: Sequence[Operand], site: Site | None
 ) -> list[Tracked]:
-    """Account for each element of the results, by running the equation again."""
+    """Find the cause of each non-finite result element, by running the equation again."""
     eqn = path[-1]
 
-    def rerun(kept: Cause | None, stand_in: float) -> list[Any]:
-        return list(map(kinds, bind(eqn, [_only(kept, x, stand_in) for x in operands])))
+    def rerun(kept: Cause | None, stand_in: float) -> list[np.ndarray]:
+        return list(map(nonfinite_kinds, bind(eqn, [_only(kept, x, stand_in) for x in operands])))
 
     causes = dict.fromkeys(cause for operand in operands for cause in operand.causes)
-    actual = baseline = list(map(kinds, results))
+    actual = baseline = list(map(nonfinite_kinds, results))
     if causes:  # No one stand-in is in the domain of both `atanh` and `acosh`.
         baseline = list(map(np.minimum, rerun(None, 0.5), rerun(None, 2.0)))
     alone = {cause: rerun(cause, 0.5) if len(causes) > 1 else actual for cause in causes}
@@ -119,7 +120,7 @@ def attribute(
         joint = bad & ~functools.reduce(np.logical_or, masks.values(), own)
         found: dict[Cause, Any] = {Cause(site, derived=path): own}
         for cause, mask in masks.items():
-            if not cause.settled:
+            if not cause.has_origin:
                 cause = Cause(site, True, _computes_with(eqn, actual[i][mask | joint]), path)
             found[cause] = found.get(cause, False) | mask | joint
         tracked.append(_tracked(result, found))
@@ -131,22 +132,22 @@ def attribute_whole(
 ) -> list[Tracked]:
     """For an equation that cannot be run again: blame its operands' causes, or else itself."""
     causes = [cause for operand in operands for cause in operand.causes]
-    causes = [cause for cause in causes if cause.settled]
+    causes = [cause for cause in causes if cause.has_origin]
     given = any(operand.causes for operand in operands)
     causes = causes or [Cause(site, given, derived=path)]
-    return [_tracked(x, dict.fromkeys(causes, kinds(x) != _FINITE)) for x in results]
+    return [_tracked(x, dict.fromkeys(causes, nonfinite_kinds(x) != _FINITE)) for x in results]
 
 
-def like(value: Any, earlier: Tracked) -> Tracked:
-    """A value with the causes of one from an earlier step, of which the masks may differ."""
+def with_causes_of(value: Operand, earlier: Tracked) -> Tracked:
+    """A value, with the causes found at an earlier step of its loop, fitted to its own NaNs."""
     if not earlier.causes:
         return Tracked(value, {})
-    bad = kinds(value) != _FINITE
+    bad = nonfinite_kinds(value) != _FINITE
     new = bad & ~functools.reduce(np.logical_or, earlier.causes.values())
     return _tracked(value, {cause: mask & bad | new for cause, mask in earlier.causes.items()})
 
 
-def _tracked(value: Any, masks: dict[Cause, Any]) -> Tracked:
+def _tracked(value: Operand, masks: dict[Cause, Any]) -> Tracked:
     return Tracked(value, {cause: np.asarray(mask) for cause, mask in masks.items() if mask.any()})
 
 
@@ -162,7 +163,7 @@ def _only(kept: Cause | None, operand: Tracked, stand_in: float) -> Any:
     return value
 
 
-def _computes_with(eqn: JaxprEqn, found: Any) -> bool:
+def _computes_with(eqn: JaxprEqn, found: np.ndarray) -> bool:
     name = eqn.primitive.name
     return name not in _MOVES and (name not in _TAKES_INFINITY or bool(np.any(found == _NAN)))
 
@@ -176,9 +177,9 @@ class Stop:
 
 
 def blame(
-    labels: Labelled, derivative: ClosedJaxpr, args: Sequence[Any]
+    labels: Labelled, derivative: ClosedJaxpr, args: Sequence[Operand]
 ) -> tuple[list[Tracked], list[Stop]]:
-    """Run a program derived from a labelled one, and account for its non-finite outputs."""
+    """Run a derivative of a labelled jaxpr, and find the cause of each non-finite output."""
     tracker = _Tracker(labels)
     return tracker.run(derivative, args, ()), list(tracker.stops)
 
@@ -200,7 +201,7 @@ class _Tracker:
         self._while_programs = functools.cache(while_programs)
         self._definition = functools.cache(_definition)
         self._known: dict[Any, list[Tracked]] = {}
-        self._derailed: dict[Site | None, Site] = {}
+        self._ended_early: dict[Site | None, Site] = {}
         self._endless: set[Nesting] = set()
         self._work = self._steps = 0
 
@@ -219,11 +220,11 @@ class _Tracker:
         if name == "cond":
             return self._cond(path, operands)
         results = self._try(path, operands)
-        if results is not None and not any(kinds(result).any() for result in results):
+        if results is not None and not any(nonfinite_kinds(result).any() for result in results):
             return [Tracked(result, {}) for result in results]
 
         site = self._labels.site_of(path)
-        site = self._derailed.get(site, site)
+        site = self._ended_early.get(site, site)
         if results is not None and has_side_effects(eqn):  # It must not run again.
             return attribute_whole(path, [], results, site)
         if name == "while" or (name == "scan" and eqn.params["length"]):
@@ -237,7 +238,7 @@ class _Tracker:
             return attribute(path, operands, results, site)
         return attribute_whole(path, operands, results or list(map(_unknown, eqn.outvars)), site)
 
-    def _try(self, path: Nesting, operands: list[Tracked]) -> list[Any] | None:
+    def _try(self, path: Nesting, operands: list[Tracked]) -> Operands | None:
         """An equation's results, or `None` if it raises or might never end."""
         eqn, values = path[-1], [operand.value for operand in operands]
         try:
@@ -245,7 +246,8 @@ class _Tracker:
                 return jax.block_until_ready(bind(eqn, values))
             return None if self._endless else self._compiled_equation(eqn)(values)
         except RUNTIME_ERRORS as error:
-            if ENDLESS in str(error) and not any(holds_a_loop(inner[-1]) for inner in nested(eqn)):
+            inside = (inner for body in all_jaxprs(eqn) for inner in body.eqns)
+            if ENDLESS in str(error) and not any(map(holds_a_loop, inside)):
                 self._endless.add(path)
             elif eqn.primitive.name in ("scan", "while") or self._definition(eqn):
                 return None
@@ -264,17 +266,17 @@ class _Tracker:
     def _scan(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         eqn = path[-1]
         (body,) = sub_jaxprs(eqn)
-        consts, carry, xs = split(operands, *scan_layout(eqn))
+        consts, carry, xs = split_list(operands, *scan_layout(eqn))
         order, steps = -1 if eqn.params["reverse"] else 1, []
         step = self._stepper(path, body, consts)
         for i in range(eqn.params["length"])[::order]:
-            carry, ys = split(step([*carry, *(_item(x, i) for x in xs)]), len(carry))
+            carry, ys = split_list(step([*carry, *(_item(x, i) for x in xs)]), len(carry))
             steps.append(ys)
         return [*carry, *map(_stack, zip(*steps[::order], strict=True))]
 
     def _while(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
         test, body, count = self._while_programs(path[-1])
-        consts, carry = split(operands, count)
+        consts, carry = split_list(operands, count)
         step = self._stepper(path, body, consts)
         goes_on = self._stepper(path, test, consts)
         for _ in range(_ENDLESS_STEPS) if path in self._endless else itertools.count():
@@ -286,13 +288,15 @@ class _Tracker:
         read = {id(atom) for eqn in test.jaxpr.eqns for atom in eqn.invars}
         for var, each in zip(test.jaxpr.invars[count:], carry, strict=True):
             for cause in each.causes if id(var) in read and solver and solver.is_custom else ():
-                if cause.settled and cause.site and cause.site != solver:
-                    self._derailed[solver] = cause.site
+                if cause.has_origin and cause.site and cause.site != solver:
+                    self._ended_early[solver] = cause.site
         return carry
 
-    def _stepper(self, path: Nesting, body: ClosedJaxpr, consts: list[Tracked]) -> Any:
-        """A loop's body as a function, which looks closely only at steps unlike earlier ones."""
-        fixed = path, body, tuple(map(_fingerprint, consts))
+    def _stepper(
+        self, path: Nesting, body: ClosedJaxpr, consts: list[Tracked]
+    ) -> Callable[[list[Tracked]], list[Tracked]]:
+        """A loop's body as a function. It follows a step in detail unless it has seen its like."""
+        constant = path, body, tuple(map(_fingerprint, consts))
 
         def step(varying: list[Tracked]) -> list[Tracked]:
             self._steps += 1
@@ -301,9 +305,9 @@ class _Tracker:
             values = self._values(body, [*consts, *varying])
             if values is None:
                 return self.run(body, [*consts, *varying], path)
-            found = list(map(kinds, values))
+            found = list(map(nonfinite_kinds, values))
             rough = (
-                fixed,
+                constant,
                 *(frozenset(x.causes) for x in varying),
                 *(k.max(initial=0) for k in found),
             )
@@ -311,11 +315,11 @@ class _Tracker:
             key = rough if self._work > _CAREFUL_WORK else exact
             if key not in self._known:
                 self._known[rough] = self._known[exact] = self.run(body, [*consts, *varying], path)
-            return list(map(like, values, self._known[key]))
+            return list(map(with_causes_of, values, self._known[key]))
 
         return step
 
-    def _values(self, closed: ClosedJaxpr, args: list[Tracked]) -> list[Any] | None:
+    def _values(self, closed: ClosedJaxpr, args: list[Tracked]) -> Operands | None:
         """A program's results, from compiled code, or `None` if it raises or might never end."""
         if self._endless and any(map(holds_a_loop, closed.jaxpr.eqns)):
             return None
@@ -377,5 +381,5 @@ def _stack(items: Sequence[Tracked]) -> Tracked:
     return Tracked(jnp.stack(values) if is_key else jnp.asarray(np.stack(values)), masks)
 
 
-def _fingerprint(tracked: Tracked) -> Any:
+def _fingerprint(tracked: Tracked) -> Hashable:
     return frozenset((cause, hash(mask.tobytes())) for cause, mask in tracked.causes.items())

@@ -16,12 +16,13 @@ from treefreeze._diagnose.advice import advise
 from treefreeze._diagnose.blame import Stop
 from treefreeze._diagnose.faults import Fault, examine
 from treefreeze._errors import listed, printable, quoted
+from treefreeze._regions.region import Packed
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._split.halves import Packed
-from treefreeze._split.split import combine, layout_of, split
-from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._split.split import combine_split, layout_of, split
+from treefreeze._tree.flatten import flatten
 from treefreeze._tree.leaves import describe, is_traced, shape_of
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operands, PyTree
 
 _HEADLINES = {
     "nonfinite": "NaN or infinite gradient",
@@ -29,7 +30,7 @@ _HEADLINES = {
     "blocked": "Zero gradient",
     "unused": "Unused",
 }
-_WRONG_SLOPE = "NaN gradient, or a wrong slope under nan_safe"
+_WRONG_GRADIENT = "NaN gradient, or a wrong slope under nan_safe"
 _ALL_ZERO = (
     "The gradient is all zero here, so training will not move. Unless this is the optimum, start "
     "elsewhere: look for two factors that both start at zero, or an activation that is saturated."
@@ -42,7 +43,7 @@ class Finding:
 
     Attributes:
         kind: `"nonfinite"` if the operation made a NaN or infinity that reached these leaves'
-            gradients; `"blocked"` if they reach the output only through operations with no slope;
+            gradients; `"blocked"` if they reach the output only through non-differentiable steps;
             `"unused"` if they do not reach it; `"error"` if a run-time check such as a solver's
             fails, or a loop does not end, and no NaN explains that.
         paths: The names of the leaves, in tree order. Empty for `"error"`.
@@ -50,8 +51,8 @@ class Finding:
         file: The file of your code that ran it.
         line: The line in that file. These three are `None` for `"unused"`, and the first is for
             `"error"`.
-        repairable: Whether `nan_safe` removes this cause, and gives a slope that nearby points do
-            not contradict.
+        repairable: Whether `nan_safe` removes this cause, and gives a gradient that nearby points
+            do not contradict.
         advice: What to do, or the error's message.
     """
 
@@ -63,11 +64,11 @@ class Finding:
     repairable: bool
     advice: str
     _inside: str | None = dataclasses.field(default=None, repr=False, compare=False)
-    _wrong_slope: bool = dataclasses.field(default=False, repr=False, compare=False)
+    _wrong_gradient: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def __str__(self) -> str:
         leaves = listed([quoted(path) if path else "the argument" for path in self.paths])
-        headline = _WRONG_SLOPE if self._wrong_slope else _HEADLINES[self.kind]
+        headline = _WRONG_GRADIENT if self._wrong_gradient else _HEADLINES[self.kind]
         lines = _wrap(f"{headline}: {leaves}" if self.paths else f"{headline}.", "")
         related = not self._inside or self._inside == self.operation
         operation = self.operation if related else f"{self.operation} (in {self._inside})"
@@ -150,9 +151,9 @@ def diagnose(
     params, rest = split(tree, trainable=trainable, frozen=frozen, masters=False)
     layout = layout_of(rest)
 
-    def loss(arrays: list[Any]) -> Any:
+    def loss(arrays: Operands) -> Any:
         own, others, keywords = own_nnx_objects((fun, args, kwargs))
-        result = own(combine(layout.as_params(arrays), rest), *others, **keywords)
+        result = own(combine_split(layout.as_params(arrays), rest), *others, **keywords)
         value = value_and_aux(result)[0] if has_aux else result
         if shape_of(value) != ():
             raise TypeError(
@@ -184,14 +185,14 @@ def _names_in_the_model(tree: PyTree) -> dict[str, str]:
     return {name: name.removesuffix("values").removesuffix(".") for name in names}
 
 
-def _is_packed(node: Any) -> bool:
+def _is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
 def _finding(fault: Any, paths: list[str]) -> Finding:
     file, line, inside = dataclasses.astuple(fault.location)
     facts = fault.kind, tuple(paths), fault.operation, file, line, fault.repairable
-    return Finding(*facts, advise(fault), inside, fault.wrong_slope)
+    return Finding(*facts, advise(fault), inside, fault.wrong_gradient)
 
 
 def _error(stop: Stop) -> Finding:

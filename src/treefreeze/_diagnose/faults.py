@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
-from treefreeze._diagnose.blame import Cause, Stop, Tracked, blame, kinds
+from treefreeze._compat import ClosedJaxpr
+from treefreeze._diagnose.blame import Cause, Stop, Tracked, blame, nonfinite_kinds
 from treefreeze._diagnose.routes import OPEN, routes_to_output
-from treefreeze._diagnose.running import RUNTIME_ERRORS, compiled, undisturbed
+from treefreeze._diagnose.running import RUNTIME_ERRORS, compiled, errors_silenced
 from treefreeze._diagnose.sites import Labelled, Site
 from treefreeze._jaxpr.source import Location
-from treefreeze._jaxpr.walk import ClosedJaxpr, evaluate, silence_jaxpr
+from treefreeze._jaxpr.walk import evaluate, silence_jaxpr
 from treefreeze._nan_safe.nan_safe import run_repaired
+from treefreeze._types import Operand, Operands
 
 _ROOTS = ("sqrt", "pow")
 
@@ -33,7 +36,7 @@ class Fault:
         location: Where that is.
         given: Whether the operation was handed its NaN or infinity, rather than making it.
         repairable: Whether repairing the derivatives removes the fault.
-        wrong_slope: Whether repairing gives a finite slope that nearby points contradict.
+        wrong_gradient: Whether repairing gives a finite gradient that nearby points contradict.
         kink: Whether repairing removes the fault only if it takes subgradients.
         in_solver: Whether the operation is in a function that a solver calls.
     """
@@ -43,7 +46,7 @@ class Fault:
     location: Location = dataclasses.field(default_factory=Location)
     given: bool = False
     repairable: bool = False
-    wrong_slope: bool = False
+    wrong_gradient: bool = False
     kink: bool = False
     in_solver: bool = False
 
@@ -57,8 +60,8 @@ class Examination(NamedTuple):
     stops: list[Stop]
 
 
-@undisturbed()
-def examine(closed: ClosedJaxpr, args: list[Any]) -> Examination:
+@errors_silenced()
+def examine(closed: ClosedJaxpr, args: Operands) -> Examination:
     """Find the faults in the gradient of a scalar program, with respect to each of its inputs."""
     closed = silence_jaxpr(closed)
     labels = Labelled(closed)
@@ -68,11 +71,11 @@ def examine(closed: ClosedJaxpr, args: list[Any]) -> Examination:
         faults = _nonfinite(plain)
     elif labels.has_repairs and plain.ran:
         bare = _Gradient(Labelled(closed, repairs=False), evaluate, args)
-        wrong = _wrong_slopes(bare, plain)
-        faults = [[_fault(cause, wrong_slope=True) for cause in causes] for causes in wrong]
+        wrong = _wrong_gradients(bare, plain)
+        faults = [[_fault(cause, wrong_gradient=True) for cause in causes] for causes in wrong]
 
     # Only a gradient that is zero can have been stopped on every route.
-    zero = [not np.asarray(slope).any() for slope in plain.slopes]
+    zero = [not np.asarray(gradient).any() for gradient in plain.gradients]
     for i, routes in enumerate(routes_to_output(closed) if any(zero) else ()):
         if zero[i] and OPEN not in routes:
             stopped = [Fault("blocked", site.operation, site.locate()) for site in routes if site]
@@ -82,9 +85,9 @@ def examine(closed: ClosedJaxpr, args: list[Any]) -> Examination:
 
 
 class _Gradient:
-    """A labelled program's value and gradients. They are followed step by step only if need be."""
+    """A labelled jaxpr's value and gradients. It is followed step by step only if they are bad."""
 
-    def __init__(self, labels: Labelled, run: Callable[..., Any], args: list[Any]) -> None:
+    def __init__(self, labels: Labelled, run: Callable[..., Any], args: Operands) -> None:
         derive = jax.value_and_grad(lambda args: run(labels.program, args)[0])
         self.program, self.args, self._labels = jax.make_jaxpr(derive)(args), args, labels
         self.compiled = compiled(self.program)
@@ -99,19 +102,19 @@ class _Gradient:
 
     @functools.cached_property
     def results(self) -> list[Any]:
-        """If the compiled program has raised, what it would give past the checks that fail."""
+        """The value and gradients. If the compiled code raised, those past the failed checks."""
         tracked, stops = self.blamed
         if not stops:
             raise self._error
         return [each.value for each in tracked]
 
     @property
-    def slopes(self) -> list[Any]:
+    def gradients(self) -> Operands:
         return self.results[1:]
 
     @functools.cached_property
-    def bad(self) -> list[Any]:
-        return [kinds(slope) > 0 for slope in self.slopes]
+    def bad(self) -> list[np.ndarray]:
+        return [np.asarray(nonfinite_kinds(gradient) > 0) for gradient in self.gradients]
 
     @property
     def is_finite(self) -> bool:
@@ -121,8 +124,8 @@ class _Gradient:
     def blamed(self) -> tuple[list[Tracked], list[Stop]]:
         return blame(self._labels, self.program, self.args)
 
-    def causes(self) -> list[dict[Cause, Any]]:
-        """For each input, the causes of its non-finite slopes, with masks."""
+    def causes(self) -> list[dict[Cause, np.ndarray]]:
+        """For each input, the causes of its non-finite gradient elements, with masks."""
         if self.is_finite:
             return [{} for _ in self.args]
         # Compiled code rounds in its own way, which may be all that makes a NaN.
@@ -132,8 +135,8 @@ class _Gradient:
         ]
 
 
-class _Outcome(NamedTuple):
-    """For one input, the sites that a repair mends, and those where it gives a wrong slope."""
+class _Repair(NamedTuple):
+    """For one input, the sites that `nan_safe` mends, and those where its gradient is wrong."""
 
     mended: set[Site | None]
     wrong: set[Site | None]
@@ -141,17 +144,17 @@ class _Outcome(NamedTuple):
 
 def _nonfinite(plain: _Gradient) -> list[list[Fault]]:
     before = plain.causes()
-    exact = at_kinks = _outcomes(plain, plain.repaired(subgradient=False))
+    exact = at_kinks = _repairs(plain, plain.repaired(subgradient=False))
     left = [_sites(causes) - x.mended - x.wrong for causes, x in zip(before, exact, strict=True)]
     if any(site and site.operation in _ROOTS for sites in left for site in sites):
-        at_kinks = _outcomes(plain, plain.repaired(subgradient=True))
+        at_kinks = _repairs(plain, plain.repaired(subgradient=True))
     return [
         [
             _fault(
                 cause,
                 given=all(other.given for other in causes if other.site == cause.site),
                 repairable=cause.site in outcome.mended,
-                wrong_slope=cause.site in outcome.wrong,
+                wrong_gradient=cause.site in outcome.wrong,
                 kink=cause.site in lenient.mended - outcome.mended,
             )
             for cause in causes
@@ -160,28 +163,28 @@ def _nonfinite(plain: _Gradient) -> list[list[Fault]]:
     ]
 
 
-def _outcomes(plain: _Gradient, repaired: _Gradient) -> list[_Outcome]:
+def _repairs(plain: _Gradient, repaired: _Gradient) -> list[_Repair]:
     before = list(map(_sites, plain.causes()))
     if not repaired.ran:
-        return [_Outcome(set(), set()) for _ in before]
+        return [_Repair(set(), set()) for _ in before]
     if len(set().union(*before)) > 1:
         after = list(map(_sites, repaired.causes()))
     else:  # There is no need to ask which site remains.
         after = [old if bad.any() else set() for old, bad in zip(before, repaired.bad, strict=True)]
     # If the repaired gradient fails somewhere new, no repair can be promised.
     return [
-        _Outcome(old - new - wrong if new <= old else set(), wrong)
+        _Repair(old - new - wrong if new <= old else set(), wrong)
         for old, new, wrong in zip(
-            before, after, map(_sites, _wrong_slopes(plain, repaired)), strict=True
+            before, after, map(_sites, _wrong_gradients(plain, repaired)), strict=True
         )
     ]
 
 
-def _wrong_slopes(plain: _Gradient, repaired: _Gradient) -> list[list[Cause]]:
-    """For each input, the causes whose repair gives a slope that nearby points contradict."""
+def _wrong_gradients(plain: _Gradient, repaired: _Gradient) -> list[list[Cause]]:
+    """For each input, the causes whose repair gives a gradient that nearby points contradict."""
     mended = [np.asarray(old & ~new) for old, new in zip(plain.bad, repaired.bad, strict=True)]
     if any(mask.any() for mask in mended):
-        wrong = contradicted(repaired.compiled, plain.args, repaired.slopes, mended)
+        wrong = contradicted(repaired.compiled, plain.args, repaired.gradients, mended)
         if any(mask.any() for mask in wrong):
             return [
                 [cause for cause, mask in causes.items() if (mask & elements).any()]
@@ -203,14 +206,20 @@ def _fault(cause: Cause, **facts: bool) -> Fault:
 
 
 def contradicted(
-    run: Callable[..., Any], args: Sequence[Any], slopes: Sequence[Any], repaired: Sequence[Any]
-) -> list[Any]:
-    """For each input, a mask of the elements whose slope both sides agree is another.
+    run: Callable[..., Any],
+    args: Sequence[Operand],
+    gradients: Sequence[Operand],
+    repaired: Sequence[np.ndarray],
+) -> list[np.ndarray]:
+    """For each input, the elements whose repaired gradient differs from that on both sides.
+
+    Where a `where` switches, the repaired gradient is that of the branch taken, which may not be
+    that of the smooth function that was meant.
 
     Args:
         run: A function from the inputs to the value and its repaired gradients.
         args: The inputs.
-        slopes: The gradients there.
+        gradients: The gradients there.
         repaired: Masks of the elements to move and to check.
     """
     rng = np.random.default_rng(0)
@@ -229,7 +238,7 @@ def contradicted(
             value, found = np.nan, [np.full(np.shape(x), np.nan) for x in args]
         return [_wide(value), *masked(found)]
 
-    def masked(arrays: Sequence[Any]) -> list[Any]:
+    def masked(arrays: Sequence[Any]) -> list[np.ndarray]:
         return [_wide(array)[mask] for array, mask in zip(arrays, repaired, strict=True)]
 
     # Each of these has an axis for the steps, and one for the sides.
@@ -239,22 +248,22 @@ def contradicted(
     )
     wrong = [np.zeros_like(mask) for mask in repaired]
     with np.errstate(all="ignore"):
-        moves, centres = masked(directions), masked(slopes)
+        moves, centres = masked(directions), masked(gradients)
         here = sum(map(np.dot, centres, moves), np.zeros(())).real
         around = sum(map(np.dot, nearby, moves), np.zeros(())).real.mean(axis=1)
         measured = (values[:, 0] - values[:, 1]) / (2 * _STEP_SIZES)
         confirmed = np.abs(measured - around) < 0.2 * np.abs(here - around)
         for i, (centre, mask) in enumerate(zip(centres, repaired, strict=True)):
-            rounding = max(1e-3, 8 * float(jnp.finfo(jnp.result_type(slopes[i])).eps))
+            rounding = max(1e-3, 8 * float(jnp.finfo(jnp.result_type(gradients[i])).eps))
             wrong[i][mask] = _jumps(nearby[i] - centre, rounding * np.abs(centre), confirmed)
     return wrong
 
 
-def _wide(array: Any) -> Any:
+def _wide(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, complex if np.iscomplexobj(array) else float)
 
 
-def _direction(x: Any, mask: Any, rng: np.random.Generator) -> Any:
+def _direction(x: np.ndarray, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random step in the masked elements, each on its own scale."""
     size = np.abs(_wide(x))
     usable = np.isfinite(size) & (size > 0)
@@ -262,10 +271,11 @@ def _direction(x: Any, mask: Any, rng: np.random.Generator) -> Any:
     return np.where(mask, scale * rng.uniform(0.5, 1, x.shape) * rng.choice([-1, 1], x.shape), 0)
 
 
-def _jumps(gaps: Any, rounding: Any, confirmed: Any) -> Any:
-    """The elements whose gap, of shape `(steps, sides, elements)`, stays as the step shrinks.
+def _jumps(gaps: np.ndarray, rounding: np.ndarray, confirmed: np.ndarray) -> np.ndarray:
+    """The elements whose gap to the nearby gradients does not shrink with the step.
 
-    `confirmed` marks the steps at which the function's values bear out the gradients beside it.
+    `gaps` has shape `(steps, sides, elements)`. `confirmed` marks the steps at which finite
+    differences of the function agree with the nearby gradients.
     """
     wrong = np.zeros(gaps.shape[2], bool)
     sizes = np.abs(gaps).max(axis=1)

@@ -5,20 +5,13 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._compat import scan_layout
+from treefreeze._compat import ClosedJaxpr, scan_layout, while_layout
 from treefreeze._diagnose.sites import Site, holds_a_loop
-from treefreeze._jaxpr.derivatives import spread, trace_jvp, trace_vjp
+from treefreeze._jaxpr.atoms import Atom, is_inexact, is_plain_array
+from treefreeze._jaxpr.derivatives import trace_jvp, trace_vjp, with_gaps
 from treefreeze._jaxpr.primitives import BARRIERS, CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.source import calls
-from treefreeze._jaxpr.walk import (
-    Atom,
-    ClosedJaxpr,
-    Nesting,
-    is_inexact,
-    is_plain_array,
-    split,
-    sub_jaxprs,
-)
+from treefreeze._jaxpr.walk import Nesting, split_list, sub_jaxprs
 from treefreeze._nan_safe.probe import is_repair
 
 # The ways from a value to the output. Each is the site at which the derivative stops on its way
@@ -45,11 +38,14 @@ def _stopped(path: Nesting, routes: Routes) -> Routes:
 
 
 class _Search:
-    """Rules call their own functions, so only those of the outermost functions are read."""
+    """Finds routes backward through a jaxpr.
+
+    A custom derivative rule usually calls its own function, so only the outermost rules are read.
+    """
 
     def __init__(self, *, reads_rules: bool) -> None:
         self._reads_rules = reads_rules
-        self._has_slope = functools.cache(_has_slope)
+        self._has_derivative = functools.cache(_has_derivative)
 
     def through(self, closed: ClosedJaxpr, seeds: Sequence[Routes], outer: Nesting) -> list[Routes]:
         found: dict[Var, Routes] = {}
@@ -76,11 +72,10 @@ class _Search:
         if name in PLAIN_CALLS or name in ("remat2", "shard_map") or is_repair(eqn):
             return self.through(sub_jaxprs(eqn)[0], routes, path)
         if name == "while":
-            tested = self.through(eqn.params["cond_jaxpr"], [anywhere], path)
-            consts, carry = split(tested, eqn.params["cond_nconsts"])
-            layout = eqn.params["body_nconsts"], len(carry)
+            condition, body, counts = while_layout(eqn)
+            consts, carry = split_list(self.through(condition, [anywhere], path), counts[0])
             routes = list(map(_merged, routes, carry))
-            return [*consts, *self._loop(path, eqn.params["body_jaxpr"], routes, *layout)]
+            return [*consts, *self._loop(path, body, routes, counts[1], len(carry))]
         if name == "cond":
             branches = [self.through(body, routes, path) for body in sub_jaxprs(eqn)]
             return [anywhere, *map(_merged, *branches)]
@@ -109,7 +104,7 @@ class _Search:
         self, path: Nesting, body: ClosedJaxpr, routes: list[Routes], *layout: int
     ) -> list[Routes]:
         while True:
-            consts, carry, xs = split(self.through(body, routes, path), *layout)
+            consts, carry, xs = split_list(self.through(body, routes, path), *layout)
             carry = list(map(_merged, carry, routes))
             if carry == routes[: len(carry)]:
                 return [*consts, *carry, *xs]
@@ -123,26 +118,26 @@ class _Search:
         if not self._reads_rules:
             return used if is_solver else [anywhere if ways else _NOWHERE for ways in used]
 
-        def onward(atom: Atom, ways: Routes, slope: bool) -> Routes:
+        def onward(atom: Atom, ways: Routes, has_derivative: bool) -> Routes:
             # A solver's rule differentiates the user's function, with the barriers that are in it.
             if is_solver and ways and OPEN not in ways:
                 own = [way for way in ways if way and calls(way.path)[:1] != calls(path)[:1]]
                 if len(own) == len(ways):
                     return ways
-            if slope or (ways and not is_inexact(atom)):
+            if has_derivative or (ways and not is_inexact(atom)):
                 return anywhere
             return _stopped(path, anywhere if ways else _NOWHERE)
 
-        return list(map(onward, eqn.invars, used, self._has_slope(eqn)))
+        return list(map(onward, eqn.invars, used, self._has_derivative(eqn)))
 
 
-def _has_slope(eqn: JaxprEqn) -> list[bool]:
-    moving = list(map(is_inexact, eqn.invars))
+def _has_derivative(eqn: JaxprEqn) -> list[bool]:
+    perturbed = list(map(is_inexact, eqn.invars))
     is_jvp = eqn.primitive.name == "custom_jvp_call"
     try:
-        closed = trace_jvp(eqn, moving)[0] if is_jvp else trace_vjp(eqn, moving)
+        closed = trace_jvp(eqn, perturbed)[0] if is_jvp else trace_vjp(eqn, perturbed)
     except Exception:  # The rule refuses some operand. The gradient has run without it.
-        return moving
+        return perturbed
     outputs = range(len(closed.jaxpr.outvars))
 
     def inputs_behind(wanted: Sequence[int]) -> list[bool]:
@@ -150,7 +145,7 @@ def _has_slope(eqn: JaxprEqn) -> list[bool]:
         return list(map(bool, _Search(reads_rules=False).through(closed, seeds, ())))
 
     if is_jvp:
-        slopes = inputs_behind(outputs[len(eqn.outvars) :])[len(eqn.invars) :]
+        flags = inputs_behind(outputs[len(eqn.outvars) :])[len(eqn.invars) :]
     else:
-        slopes = [any(inputs_behind([i])) for i in outputs]
-    return [bool(slope) for slope in spread(slopes, moving)]
+        flags = [any(inputs_behind([i])) for i in outputs]
+    return list(map(bool, with_gaps(flags, perturbed)))

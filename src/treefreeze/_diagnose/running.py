@@ -1,27 +1,21 @@
-"""Run a program on values that it may not have been written for, and always come back."""
+"""Running a jaxpr on values that may make it raise or loop for ever, and always returning."""
 
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import CALLBACK_LOGGER
+from treefreeze._compat import CALLBACK_LOGGER, ClosedJaxpr, while_layout
 from treefreeze._diagnose.sites import holds_a_loop
+from treefreeze._jaxpr.atoms import atom_shape, is_plain_array
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
-from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
-    bind,
-    evaluate,
-    is_plain_array,
-    map_sub_jaxprs,
-    split,
-    sub_jaxprs,
-)
+from treefreeze._jaxpr.walk import bind, evaluate, map_sub_jaxprs, split_list, sub_jaxprs
+from treefreeze._types import ListFunction, Operand, Operands
 
 CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
 _MOST_STEPS = 1_000_000
@@ -37,14 +31,14 @@ _AS_WRITTEN = {
 }
 
 
-def compiled(closed: ClosedJaxpr) -> Callable[[Sequence[Any]], list[Any]]:
+def compiled(closed: ClosedJaxpr) -> ListFunction:
     """A program as a function that waits for its results, and so raises their errors.
 
     A `while` that does not end raises one too, whose message is `ENDLESS`.
     """
 
     @functools.partial(jax.jit, compiler_options=_AS_WRITTEN)
-    def run(arrays: list[Any], args: list[Any]) -> list[Any]:
+    def run(arrays: Operands, args: Operands) -> Operands:
         pairs = zip(closed.consts, arrays, strict=True)
         consts = [old if new is None else new for old, new in pairs]
         return evaluate(closed.replace(consts=consts), args, _bounded)
@@ -54,12 +48,12 @@ def compiled(closed: ClosedJaxpr) -> Callable[[Sequence[Any]], list[Any]]:
     return lambda args: jax.block_until_ready(run(arrays, list(args)))
 
 
-def compiled_equation(eqn: JaxprEqn) -> Callable[[Sequence[Any]], list[Any]]:
+def compiled_equation(eqn: JaxprEqn) -> ListFunction:
     return compiled(jax.make_jaxpr(functools.partial(bind, eqn))([x.aval for x in eqn.invars]))
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def errors_silenced() -> Iterator[None]:
     """A context in which NaNs do not raise, and an error that a callback raises is not logged."""
 
     def drop(record: logging.LogRecord) -> bool:
@@ -74,7 +68,7 @@ def undisturbed() -> Iterator[None]:
         logger.removeFilter(drop)
 
 
-def _bounded(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _bounded(eqn: JaxprEqn, operands: Operands) -> Operands:
     name = eqn.primitive.name
     if not holds_a_loop(eqn):
         return bind(eqn, operands)
@@ -85,14 +79,14 @@ def _bounded(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if name != "while":
         return bind(eqn, operands)
     test, step, count = while_programs(eqn)
-    consts, carry = split(operands, count)
+    consts, carry = split_list(operands, count)
 
-    def goes_on(state: Any) -> Any:
+    def goes_on(state: tuple[Operand, Operands]) -> Operand:
         (going,) = evaluate(test, [*consts, *state[1]], _bounded)
         give_up = functools.partial(jax.pure_callback, _give_up, jax.ShapeDtypeStruct((), bool))
         return jax.lax.cond(going & (state[0] >= _MOST_STEPS), give_up, lambda x: x, going)
 
-    def advance(state: Any) -> Any:
+    def advance(state: tuple[Operand, Operands]) -> Any:
         return state[0] + 1, evaluate(step, [*consts, *state[1]], _bounded)
 
     return jax.lax.while_loop(goes_on, advance, (0, carry))[1]
@@ -102,22 +96,22 @@ def _with_bounded_loops(closed: ClosedJaxpr) -> ClosedJaxpr:
     return jax.make_jaxpr(lambda args: evaluate(closed, args, _bounded))(closed.in_avals)
 
 
-def _give_up(_: Any) -> Any:
+def _give_up(_: Operand) -> NoReturn:
     raise RuntimeError(ENDLESS)
 
 
 def while_programs(eqn: JaxprEqn) -> tuple[ClosedJaxpr, ClosedJaxpr, int]:
-    """A `while`'s test and step, each of all its operands, and how many of those are constant."""
-    sizes = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    """A `while`'s test and step as jaxprs of all its operands, and its number of constants."""
+    condition, body, sizes = while_layout(eqn)
 
-    def going(operands: list[Any]) -> Any:
-        consts, _, carry = split(operands, *sizes)
-        return evaluate(eqn.params["cond_jaxpr"], [*consts, *carry])[0]
+    def going(operands: Operands) -> Operand:
+        consts, _, carry = split_list(operands, *sizes)
+        return evaluate(condition, [*consts, *carry])[0]
 
-    def step(operands: list[Any]) -> list[Any]:
-        _, consts, carry = split(operands, *sizes)
-        results = evaluate(eqn.params["body_jaxpr"], [*consts, *carry])
-        if not eqn.params["cond_jaxpr"].out_avals[0].shape:
+    def step(operands: Operands) -> Operands:
+        _, consts, carry = split_list(operands, *sizes)
+        results = evaluate(body, [*consts, *carry])
+        if not atom_shape(condition.jaxpr.outvars[0]):
             return results
         # Under `vmap` each example has a test of its own, and those that have ended stand still.
         flags = going(operands)

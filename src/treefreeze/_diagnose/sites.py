@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import itertools
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import public_name
+from treefreeze._compat import ClosedJaxpr, public_name
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.source import Location, calls, locate, with_located_rules
 from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
     Nesting,
+    all_jaxprs,
+    any_nested,
     evaluate,
     function_name,
     map_sub_jaxprs,
@@ -25,6 +27,7 @@ from treefreeze._jaxpr.walk import (
 )
 from treefreeze._nan_safe.nan_safe import run_repaired
 from treefreeze._nan_safe.probe import is_repair, repaired_outputs, takes_subgradients
+from treefreeze._types import Operands
 
 # JAX derives these from their bodies, so the labels inside them are kept.
 _TRANSPARENT = PLAIN_CALLS | {"cond", "remat2", "scan", "shard_map", "while"}
@@ -35,8 +38,8 @@ _LABEL = "treefreeze_site_"
 
 
 def holds_a_loop(eqn: JaxprEqn, loops: tuple[str, ...] = ("while",)) -> bool:
-    """By default, whether how long an equation runs may depend on its operands."""
-    return any(path[-1].primitive.name in loops for path in itertools.chain([(eqn,)], nested(eqn)))
+    """Whether an equation is or holds one of these `loops`. A `while` may run for any time."""
+    return any_nested([eqn], lambda inner: inner.primitive.name in loops, all_jaxprs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Labelled:
         chain = calls(path) if inside else []
         candidates = inside.get(chain[0], []) if chain else []
 
-        def likeness(candidate: Site) -> tuple[Any, ...]:
+        def likeness(candidate: Site) -> tuple[int, ...]:
             pairs = zip(calls(candidate.path), chain, strict=False)
             shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
             name = candidate.path[-1].primitive.name
@@ -127,9 +130,9 @@ class Labelled:
         return with_equations(jaxpr, eqns)
 
     def _calling(self, eqn: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
-        """A call of `nan_safe` with another body. Its derivative must be made anew from that."""
+        """The call `eqn` of `nan_safe` with another body, from which its rule is traced anew."""
 
-        def repaired(args: list[Any]) -> list[Any]:
+        def repaired(args: Operands) -> Operands:
             return run_repaired(body, args, repaired_outputs(eqn), takes_subgradients(eqn))
 
         run = repaired if self._repairs else jax.jit(functools.partial(evaluate, body))
@@ -137,13 +140,13 @@ class Labelled:
         return eqn.replace(primitive=call.primitive, params=call.params)
 
 
-def _sites_by_call(site: Site) -> dict[Any, list[Site]]:
+def _sites_by_call(site: Site) -> dict[Hashable, list[Site]]:
     """The operations inside one, by the expression of the user's that they came from."""
     found: dict[Any, list[Site]] = {}
-    for inner in nested(site.path[-1]):
-        path = (*site.path, *inner)
+    for inner in nested(site.path[-1:], all_jaxprs):
+        path = (*site.path[:-1], *inner)
         for call in calls(path)[:1]:
             found.setdefault(call, []).append(Site(path))
-    for call in calls(site.path)[:1] if found else ():
+    for call in calls(site.path)[:1]:
         found.pop(call, None)
     return found

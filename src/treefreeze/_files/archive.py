@@ -1,4 +1,4 @@
-"""Named numeric leaves in one versioned, checksummed safetensors file."""
+"""Named numeric leaves in one versioned, checksummed safetensors file, read one at a time."""
 
 import contextlib
 import errno
@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jax.typing import DTypeLike
 
 from treefreeze._errors import printable, quoted
 from treefreeze._files import tensors
@@ -124,7 +125,7 @@ class Archive:
         value = self.read(name)
         return jax.ShapeDtypeStruct(value.shape, value.dtype) if hasattr(value, "shape") else value
 
-    def read(self, name: str, dtype: Any = None) -> Any:
+    def read(self, name: str, dtype: DTypeLike | None = None) -> Any:
         """A NumPy array, a Python number or a typed key. `dtype` casts as `tensors.cast` does."""
         key = self._keys[name]
         if key not in self._tags:
@@ -162,7 +163,7 @@ def json_object(file: File, metadata: Mapping[str, str], key: str) -> dict[str, 
     return parsed
 
 
-def as_path(file: Any) -> Path:
+def as_path(file: object) -> Path:
     """The path that a user means by `file`, in which `~` is the home folder."""
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"The first argument is the file's path, not a {type(file).__name__}.")
@@ -184,7 +185,7 @@ def _checksum(
     layout: Mapping[str, tuple[tuple[int, ...], Any]],
     chunks: Callable[[str], Iterable[np.ndarray]],
 ) -> str:
-    """Names count too: one flipped bit turns "layers.4" into "layers.5"."""
+    """A CRC of the metadata, the tensors and their names, since one bit can rename a layer."""
     rows = [[name, layout[name][1].name, layout[name][0]] for name in sorted(layout)]
     crc = zlib.crc32(json.dumps([sorted(metadata.items()), rows]).encode())
     for name in sorted(layout):
@@ -219,7 +220,7 @@ class TensorReader:
     def close(self) -> None:
         self._stream.close()
 
-    def read(self, name: str, dtype: Any = None) -> np.ndarray:
+    def read(self, name: str, dtype: DTypeLike | None = None) -> np.ndarray:
         """A tensor, cast to a floating `dtype` if one is given.
 
         Raises:
@@ -280,7 +281,7 @@ class TensorReader:
             ) from None
 
 
-def damaged(file: Any, reason: str) -> ValueError:
+def damaged(file: File, reason: str) -> ValueError:
     return ValueError(
         f"{quoted(str(file))} is damaged: {printable(reason)}.\n"
         "  Copy it again, or use another save."

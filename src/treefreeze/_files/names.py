@@ -33,7 +33,7 @@ def unused(name: str, taken: Container[str]) -> str:
 
 
 def current_names(outline: Outline) -> dict[str, str]:
-    """Today's file name for each that was different in release 0.1, such as `kernel.value`."""
+    """A map from the file names of release 0.1 that changed, such as `kernel.value`, to today's."""
     if outline.former is None:
         return {}
     current = file_names(outline)
@@ -65,7 +65,7 @@ def renamed(stored: Iterable[str], rename: Any) -> dict[str, str]:
 
 
 def match(outline: Outline, stored: Iterable[str]) -> Matches:
-    """The positions of the leaves that each stored name can mean. Only one is a match."""
+    """For each stored name, the positions of the leaves that it can mean. Several are an error."""
     exact = {name: [position] for position, name in enumerate(file_names(outline))}
     found = {name: exact.get(name, []) for name in stored}
     if all(found.values()):
@@ -104,13 +104,13 @@ def renaming_advice(outline: Outline, matches: Matches) -> str:
     missing = [name for name, positions in matches.items() if not positions]
     heads = collections.defaultdict(list)
     for name in _spare(outline, matches):
-        for head, tail in _cuts(name):
+        for head, tail in cuts(name):
             heads[tail].append(head)
     # A few names, from all over the file, are enough to propose a prefix that most of them have.
     proposals = {
         (old, new)
         for name in missing[:: len(missing) // 8 + 1]
-        for old, tail in _cuts(name)
+        for old, tail in cuts(name)
         for new in heads.get(tail, [])[:4]
     }
     known = set(outline.names)
@@ -128,7 +128,7 @@ def renaming_advice(outline: Outline, matches: Matches) -> str:
     return f"The names differ by a prefix: pass rename=lambda name: {code}."
 
 
-def _cuts(name: str) -> Iterator[tuple[str, str]]:
+def cuts(name: str) -> Iterator[tuple[str, str]]:
     """A name cut in two at its start, and after each dot up to its first number."""
     yield "", name
     for dot in re.finditer(r"\.", name):

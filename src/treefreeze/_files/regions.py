@@ -13,7 +13,7 @@ from treefreeze._regions.region import Block, Points, Region
 def store_region(name: str, region: Region, entries: dict[str, Any]) -> dict[str, Any]:
     """Add a region's indices to `entries`, which already has all the leaves, and describe it."""
 
-    def store(label: str, indices: Any, length: int) -> dict[str, str]:
+    def store(label: str, indices: np.ndarray, length: int) -> dict[str, str]:
         key = unused(f"{name}#{label}", entries)
         form, entries[key] = _smaller_form(np.asarray(indices), length)
         return {form: key}
@@ -29,7 +29,7 @@ def store_region(name: str, region: Region, entries: dict[str, Any]) -> dict[str
     return record
 
 
-def restore_region(record: Any, entries: dict[str, Any]) -> Region:
+def restore_region(record: object, entries: dict[str, Any]) -> Region:
     """The region that `store_region` described. Its indices are taken out of `entries`.
 
     Raises:
@@ -49,7 +49,7 @@ def restore_region(record: Any, entries: dict[str, Any]) -> Region:
     raise ValueError("the record of its indices is malformed")
 
 
-def index_names(record: Any) -> list[str]:
+def index_names(record: object) -> list[str]:
     """The names of the tensors that a record refers to, even if it is malformed."""
     match record:
         case {"flat": dict(flat)}:
@@ -71,7 +71,7 @@ def _smaller_form(indices: Integer[np.ndarray, " n"], length: int) -> tuple[str,
     return "bits", np.packbits(mask)
 
 
-def _indices(reference: Any, length: int, entries: dict[str, Any]) -> Integer[np.ndarray, " n"]:
+def _indices(reference: object, length: int, entries: dict[str, Any]) -> Integer[np.ndarray, " n"]:
     match reference:
         case {"indices": str(key)} if _is_unsigned_vector(entries.get(key)):
             indices = entries.pop(key)
@@ -88,5 +88,5 @@ def _indices(reference: Any, length: int, entries: dict[str, Any]) -> Integer[np
     return indices
 
 
-def _is_unsigned_vector(value: Any) -> bool:
+def _is_unsigned_vector(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "u"

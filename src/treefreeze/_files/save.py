@@ -5,20 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from treefreeze._errors import listed, quoted, warn
-from treefreeze._files import archive
+from treefreeze._files import archive, tensors
 from treefreeze._files.archive import PARTS, TIES
 from treefreeze._files.names import file_names
 from treefreeze._files.regions import store_region
-from treefreeze._files.tensors import check_savable
 from treefreeze._regions.picks import Pick, fingerprint
 from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
 from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._tree import leaves
-from treefreeze._tree.containers import is_mutable_leaf, shared_variables
-from treefreeze._tree.flatten import PyTree
-from treefreeze._tree.outline import Outline, Role, remedies, roles
+from treefreeze._tree.containers import is_mutable_leaf
+from treefreeze._tree.outline import Outline, Role, remedies
+from treefreeze._types import PyTree
 
 
 def save(
@@ -61,14 +60,13 @@ def save(
     outline = Outline(tree)
     picks = concrete(outline, resolve(outline, spec))
     _check_for_hidden_arrays(outline, None if spec is is_array_like else picks)
-    aliases, _ = shared_variables(tree)
     entries, regions, ties, written = {}, {}, {}, {}
     for position, name in enumerate(file_names(outline)):
-        leaf, pick = numeric(outline.leaves[position]), picks[position]
+        leaf, pick = tensors.unwrapped(outline.leaves[position]), picks[position]
         if pick is False or not leaves.is_numeric(leaf):
             continue
-        check_savable(name, leaf)
-        first = written.setdefault((aliases.get(position, position), fingerprint(pick)), name)
+        tensors.check_savable(name, leaf)
+        first = written.setdefault((outline.first(position), fingerprint(pick)), name)
         if first != name:
             ties[name] = first
         elif isinstance(pick, Region):
@@ -79,13 +77,7 @@ def save(
     archive.write(file, entries, {**metadata, PARTS: json.dumps(parts), TIES: json.dumps(ties)})
 
 
-def numeric(leaf: Any) -> Any:
-    """The array that a leaf with `__jax_array__` stands for, and any other leaf as it is."""
-    converts = not leaves.is_numeric(leaf) and leaves.is_array_like(leaf)
-    return leaf.__jax_array__() if converts else leaf
-
-
-def _check_metadata(metadata: Any) -> None:
+def _check_metadata(metadata: object) -> None:
     if not isinstance(metadata, Mapping):
         raise TypeError(f"`metadata` must be a dict of strings, not {leaves.describe(metadata)}.")
     for key, text in metadata.items():
@@ -103,7 +95,7 @@ def _check_metadata(metadata: Any) -> None:
 
 def _check_for_hidden_arrays(outline: Outline, picks: list[Pick] | None) -> None:
     mutable, opaque = [], []
-    for position, (leaf, role) in enumerate(zip(outline.leaves, roles(outline), strict=True)):
+    for position, (leaf, role) in enumerate(zip(outline.leaves, outline.roles, strict=True)):
         if (picks is None or picks[position] is not False) and not leaves.is_array_like(leaf):
             if is_mutable_leaf(leaf):
                 mutable.append(quoted(outline.names[position]))

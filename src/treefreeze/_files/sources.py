@@ -6,7 +6,9 @@ import json
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from treefreeze._errors import listed, printable, quoted
+from jax.typing import DTypeLike
+
+from treefreeze._errors import listed, printable, quoted, quoted_list
 from treefreeze._files import archive
 from treefreeze._files.archive import PARTS, TIES
 from treefreeze._files.regions import index_names, restore_region
@@ -26,7 +28,7 @@ class Stored(NamedTuple):
     def peek(self) -> Any:
         return self.file.peek(self.entry)
 
-    def read(self, dtype: Any = None) -> Any:
+    def read(self, dtype: DTypeLike | None = None) -> Any:
         return self.file.read(self.entry, dtype)
 
 
@@ -96,7 +98,7 @@ def _checkpoint_in(folder: Path) -> Path:
         names = sorted((path.name for path in folder.iterdir()), key=lambda n: "safet" not in n)
         problem = (
             f"Found no {_SINGLE} and no {_INDEX} here, but "
-            f"{listed(list(map(quoted, names))) or 'an empty folder'}. Pass a file's own path"
+            f"{quoted_list(names) or 'an empty folder'}. Pass a file's own path"
         )
         raise FileNotFoundError(errno.ENOENT, problem, str(folder))
     return found[0]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike
 
 from treefreeze._errors import quoted
 from treefreeze._tree import leaves
@@ -26,6 +28,12 @@ DTYPES = {
 }
 if safetensors.__version__.startswith("0.7."):  # It lacks these, so they are saved as bytes.
     del DTYPES["F8_E4M3FNUZ"], DTYPES["F8_E5M2FNUZ"]
+
+
+def unwrapped(leaf: Any) -> Any:
+    """The array that a leaf with `__jax_array__` stands for, and any other leaf as it is."""
+    converts = not leaves.is_numeric(leaf) and leaves.is_array_like(leaf)
+    return leaf.__jax_array__() if converts else leaf
 
 
 def check_savable(name: str, leaf: Any) -> None:
@@ -85,7 +93,7 @@ def can_cast(stored: Any, leaf: Any) -> bool:
     return len(kinds) == 1 and stored.dtype != native(leaf.dtype)
 
 
-def cast(array: np.ndarray, dtype: Any) -> np.ndarray:
+def cast(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """An array in another floating dtype.
 
     Raises:
@@ -106,7 +114,7 @@ def cast(array: np.ndarray, dtype: Any) -> np.ndarray:
     return result
 
 
-def _encode_number(number: Any) -> tuple[np.ndarray, str]:
+def _encode_number(number: int | float | complex) -> tuple[np.ndarray, str]:
     if isinstance(number, bool):
         return np.array(number), "python:bool"
     if isinstance(number, float):
@@ -119,8 +127,8 @@ def _encode_number(number: Any) -> tuple[np.ndarray, str]:
     return np.frombuffer(digits, np.uint8), "python:int"
 
 
-def _contiguous(array: Any) -> np.ndarray:
-    """safetensors copies an array's memory as it lies, whatever its strides."""
+def _contiguous(array: ArrayLike) -> np.ndarray:
+    """A row-major array on the host. safetensors copies memory with no regard to strides."""
     array = leaves.on_host(array)
     return np.asarray(array, native(array.dtype), order="C")
 

@@ -1,4 +1,4 @@
-"""Holding part of a tree still inside a differentiated function."""
+"""Holding part of a tree constant, and checking that it kept its bits."""
 
 from typing import Any, TypeVar
 
@@ -14,8 +14,8 @@ from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import concrete, resolve
 from treefreeze._tree import leaves
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.outline import Outline
+from treefreeze._types import PyTree
 
 _Tree = TypeVar("_Tree")
 

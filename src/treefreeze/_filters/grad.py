@@ -1,17 +1,18 @@
-"""The public derivative transforms: their signatures and documentation."""
+"""Gradients, Jacobians and Hessians with respect to the trainable part of a model."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
 
 from treefreeze._calls.arguments import first_by_position
-from treefreeze._calls.tracing import ShortTraceback, value_and_aux, watch
+from treefreeze._calls.tracing import ShortTraceback, value_and_aux, watch_for_mutation
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._combined.combined import call_combined, log_fallbacks, unsuitable
+from treefreeze._combined.combined import call_combined, log_fallbacks, why_no_saving
 from treefreeze._regions.arrays import on_mesh_of
 from treefreeze._regions.picks import TracedPick, as_mask
 from treefreeze._regions.region import Region
@@ -19,31 +20,29 @@ from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import resolve_trainable
 from treefreeze._specs.spec import Spec
 from treefreeze._split.split import layout_of, split_picks
-from treefreeze._tree.flatten import PyTree, replaced
+from treefreeze._tree.flatten import replaced, take_out
 from treefreeze._tree.leaves import describe, is_staging, is_traced
 from treefreeze._tree.outline import Outline
-from treefreeze._tree.skeleton import take_out
+from treefreeze._types import PyTree
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
+class _Keywords(TypedDict, total=False):
+    """The options of every derivative transform, for their overloads."""
+
+    has_aux: bool
+    trainable: SpecLike
+    frozen: SpecLike
+    holomorphic: bool
+
+
+@overload
+def filter_grad(fun: Callable[_P, Any], **options: Unpack[_Keywords]) -> Callable[_P, PyTree]: ...
 @overload
 def filter_grad(
-    fun: Callable[_P, Any],
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
-) -> Callable[_P, PyTree]: ...
-@overload
-def filter_grad(
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_P, Any]], Callable[_P, PyTree]]: ...
 def filter_grad(
     fun: Any = None,
@@ -83,20 +82,11 @@ def filter_grad(
 
 @overload
 def filter_value_and_grad(
-    fun: Callable[_P, _T],
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    fun: Callable[_P, _T], **options: Unpack[_Keywords]
 ) -> Callable[_P, tuple[_T, PyTree]]: ...
 @overload
 def filter_value_and_grad(
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_P, _T]], Callable[_P, tuple[_T, PyTree]]]: ...
 def filter_value_and_grad(
     fun: Any = None,
@@ -130,21 +120,10 @@ def filter_value_and_grad(
 
 
 @overload
-def filter_jacfwd(
-    fun: Callable[_P, Any],
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
-) -> Callable[_P, PyTree]: ...
+def filter_jacfwd(fun: Callable[_P, Any], **options: Unpack[_Keywords]) -> Callable[_P, PyTree]: ...
 @overload
 def filter_jacfwd(
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_P, Any]], Callable[_P, PyTree]]: ...
 def filter_jacfwd(
     fun: Any = None,
@@ -177,21 +156,10 @@ def filter_jacfwd(
 
 
 @overload
-def filter_jacrev(
-    fun: Callable[_P, Any],
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
-) -> Callable[_P, PyTree]: ...
+def filter_jacrev(fun: Callable[_P, Any], **options: Unpack[_Keywords]) -> Callable[_P, PyTree]: ...
 @overload
 def filter_jacrev(
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_P, Any]], Callable[_P, PyTree]]: ...
 def filter_jacrev(
     fun: Any = None,
@@ -225,20 +193,11 @@ def filter_jacrev(
 
 @overload
 def filter_hessian(
-    fun: Callable[_P, Any],
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    fun: Callable[_P, Any], **options: Unpack[_Keywords]
 ) -> Callable[_P, PyTree]: ...
 @overload
 def filter_hessian(
-    *,
-    has_aux: bool = False,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
-    holomorphic: bool = False,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_P, Any]], Callable[_P, PyTree]]: ...
 def filter_hessian(
     fun: Any = None,
@@ -298,7 +257,7 @@ class _SplitCall:
         self._packed = {p for p, pick in self._picks.items() if self._is_worth_packing(pick)}
         if is_staging():
             masked = (p for p in self._picks if p not in self._packed)
-            log_fallbacks({outline.names[p]: unsuitable(picks[p]) for p in masked})
+            log_fallbacks({outline.names[p]: why_no_saving(picks[p]) for p in masked})
         params, self._rest = split_picks(
             outline,
             [pick if p in self._packed else pick is not False for p, pick in enumerate(picks)],
@@ -306,11 +265,11 @@ class _SplitCall:
         self.arrays = jax.tree.leaves(params)
 
     def _is_worth_packing(self, pick: TracedPick) -> bool:
-        """If not, the whole leaf is differentiated, and the derivative is masked."""
+        """Whether to differentiate only the picked elements, or else mask a whole gradient."""
         if isinstance(pick, bool) or is_traced(pick):
             return False
         # A Jacobian takes a pass for each element. A gradient saves only what `combined` does.
-        return not self._is_gradient or (is_staging() and not unsuitable(pick))
+        return not self._is_gradient or (is_staging() and not why_no_saving(pick))
 
     def __call__(self, arrays: list[Any]) -> tuple[Any, list[Any]]:
         """The function's value, and the traced leaves of its auxiliary result."""
@@ -321,7 +280,7 @@ class _SplitCall:
         return value, traced
 
     def _checked(self, model: PyTree, fun: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        check_mutation = watch(model, "a derivative")
+        check_mutation = watch_for_mutation(model, "a derivative")
         result = fun(model, *args, **kwargs)
         value, aux = value_and_aux(result) if self._options.has_aux else (result, None)
         check_mutation(result)
@@ -332,10 +291,10 @@ class _SplitCall:
             )
         return value, aux
 
-    def with_aux(self, result: Any, traced: list[Any]) -> Any:
+    def with_aux(self, result: Any, traced: list[Array]) -> Any:
         return (result, self._rebuild_aux(traced)) if self._options.has_aux else result
 
-    def gradient(self) -> tuple[Any, list[Any], PyTree]:
+    def gradient(self) -> tuple[ArrayLike, list[Array], PyTree]:
         differentiate = jax.value_and_grad(
             self, has_aux=True, holomorphic=self._options.holomorphic
         )
@@ -345,7 +304,7 @@ class _SplitCall:
     def jacobian(self, mode: Callable[..., Any], fun: Callable[..., Any]) -> Callable[..., Any]:
         """The Jacobian of `fun`, which takes and returns what this object does."""
 
-        def jacobian(arrays: list[Any]) -> tuple[PyTree, list[Any]]:
+        def jacobian(arrays: list[ArrayLike]) -> tuple[PyTree, list[Array]]:
             options = {"has_aux": True, "holomorphic": self._options.holomorphic}
             blocks, aux = mode(lambda tree: fun(jax.tree.leaves(tree)), **options)(
                 self._as_model(arrays)
@@ -354,19 +313,19 @@ class _SplitCall:
 
         return jacobian
 
-    def _as_model(self, arrays: list[Any]) -> PyTree:
+    def _as_model(self, arrays: list[ArrayLike]) -> PyTree:
         """The model's structure, with `arrays` at the trainable leaves and `None` elsewhere."""
         holes = [None] * len(self._outline.leaves)
         return self._outline.treedef.unflatten(replaced(holes, list(self._picks), arrays))
 
     def _full_shapes(self, derivatives: PyTree) -> PyTree:
-        """For a tree in which each leaf of the output has a copy of the model under it."""
+        """Give each derivative its leaf's full shape. The tree has a model for each output."""
 
-        def full(derivative: Any, position: int) -> Any:
+        def full(derivative: Array, position: int) -> Array:
             pick = self._picks[position]
             if position in self._packed and isinstance(pick, Region):
-                return unpacked(derivative, pick, self._outline.leaves[position])
-            return zero_outside(derivative, pick)
+                return _unpacked(derivative, pick, self._outline.leaves[position])
+            return _zero_outside(derivative, pick)
 
         leaves, treedef = jax.tree.flatten(derivatives)
         return treedef.unflatten(map(full, leaves, itertools.cycle(self._picks)))
@@ -419,7 +378,7 @@ class Hessian(_Derivative):
         return call.with_aux(*call.jacobian(jax.jacfwd, gradient)(call.arrays))
 
 
-def unpacked(derivative: Any, region: Region, leaf: Any) -> Any:
+def _unpacked(derivative: Array, region: Region, leaf: Any) -> Array:
     """A derivative whose last axes are packed, with the leaf's full shape in their place."""
     spread = functools.partial(region.spread, like=leaf)
     for _ in range(derivative.ndim - len(region.packed_shape)):
@@ -428,7 +387,7 @@ def unpacked(derivative: Any, region: Region, leaf: Any) -> Any:
         return spread(derivative)
 
 
-def zero_outside(derivative: Any, pick: TracedPick) -> Any:
+def _zero_outside(derivative: Array, pick: TracedPick) -> Array:
     """Zero a derivative whose last axes are the leaf's, outside of what is picked."""
     if pick is True:
         return derivative

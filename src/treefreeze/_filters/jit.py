@@ -1,4 +1,4 @@
-"""One jitted program: a flat function of arrays, and how to rebuild its result."""
+"""`filter_jit`: `jax.jit` for any arguments and results."""
 
 import contextvars
 import dataclasses
@@ -22,16 +22,17 @@ from typing import (
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from treefreeze._calls.arguments import Call, by_name, first_by_position
-from treefreeze._calls.tracing import watch
+from treefreeze._calls.tracing import watch_for_mutation
 from treefreeze._calls.wrapper import Method, Wrapper
 from treefreeze._filters.jit_cache import Programs, is_dynamic, picker, programs_of
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.flatten import TreeDef, flatten, is_container
+from treefreeze._tree.flatten import Skeleton, flatten, is_container, take_out
 from treefreeze._tree.leaves import is_too_wide
-from treefreeze._tree.skeleton import Skeleton, take_out
+from treefreeze._types import Operand, Operands, TreeDef
 
 # A program is shared by equal functions and must keep none alive, so each call passes its own.
 CALLER: contextvars.ContextVar[Callable[..., Any]] = contextvars.ContextVar("CALLER")
@@ -85,7 +86,7 @@ class ResultDef:
         self._treedef, self._pick = treedef, picker(order)
         self._constants, self._moved = constants, moved
 
-    def unflatten(self, inputs: list[Any], computed: list[Any]) -> Any:
+    def unflatten(self, inputs: list[Any], computed: Operands) -> Any:
         for output, position in self._moved.items():
             # Donation does not consume a NumPy array, and the device's copy of it was rounded.
             if is_too_wide(inputs[position]):
@@ -94,8 +95,8 @@ class ResultDef:
 
 
 def flatten_result(
-    result: Any, inputs: Sequence[Any] = (), donated: Sequence[Any] = ()
-) -> tuple[list[Any], ResultDef]:
+    result: Any, inputs: Sequence[Any] = (), donated: Sequence[Operand] = ()
+) -> tuple[Operands, ResultDef]:
     """The arrays that compiled code must return for `result`, and all else that is in it."""
     leaves, treedef = flatten(result)
     given = {id(x): position for position, x in enumerate(inputs)}
@@ -123,11 +124,11 @@ class Program:
         flags = [donation.first if p < first else donation.others for p in skeleton.missing]
         donated = [i for i, flag in enumerate(flags + [donation.others] * own) if flag]
 
-        def flat(*arrays: Any) -> tuple[list[Any], ResultDef]:
+        def flat(*arrays: Array) -> tuple[list[Array], ResultDef]:
             fun = take_out(CALLER.get(), is_dynamic)[1](arrays[count:])
             leaves = skeleton.leaves(arrays[:count])
             args, kwargs = call = skeleton.treedef.unflatten(leaves)
-            check_mutation = watch({"self": fun, **by_name(fun, call)}, "filter_jit")
+            check_mutation = watch_for_mutation({"self": fun, **by_name(fun, call)}, "filter_jit")
             result = fun(*args, **kwargs)
             check_mutation(result)
             return flatten_result(result, [*leaves, *arrays[count:]], [arrays[i] for i in donated])
@@ -151,7 +152,7 @@ class Program:
             CALLER.reset(token)
 
     def _without_repeats(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """A buffer that is donated cannot also be another argument, so copy where it would be."""
+        """Copy any donated array that is also another argument, which XLA would refuse."""
         if len(set(map(id, arrays))) == len(arrays):
             return arrays
         arrays, donated = list(arrays), set(self._donated)
@@ -204,13 +205,13 @@ class Jitted(Wrapper, Generic[_P, _T]):
         fun, options = self.__wrapped__, self._options
         if options.donation.first != options.donation.others:
             call = first_by_position(fun, call)
-        programs, own = self._fixed or programs_of(fun, options, options.trace)
+        programs, own = self._cached or programs_of(fun, options, options.trace)
         program, arrays, leaves = programs.find(fun, call, self._build, abstract)
         return (program, arrays + own, [*leaves, *own]) if own else (program, arrays, leaves)
 
     @functools.cached_property
-    def _fixed(self) -> tuple[Programs[Program], tuple[Any, ...]] | None:
-        """The programs of a plain function. A module is looked up on each call: it may mutate."""
+    def _cached(self) -> tuple[Programs[Program], tuple[Any, ...]] | None:
+        """The programs of a plain function; `None` for a module, which may change between calls."""
         inner = self.__wrapped__
         while isinstance(inner, Wrapper):
             inner = inner.__wrapped__

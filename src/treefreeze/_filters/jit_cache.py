@@ -1,4 +1,7 @@
-"""Sorting a call's leaves into traced and static ones, fast enough to do on every call."""
+"""Finding the compiled program for a call of `filter_jit`, fast enough to do on every call.
+
+Equal functions share their programs, and the cache keeps none of those functions alive.
+"""
 
 import collections
 import dataclasses
@@ -15,16 +18,16 @@ import numpy as np
 from treefreeze._calls.arguments import Call, by_name, leaf_names, traced_numbers
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.flatten import PyTree, flatten, static_data
+from treefreeze._tree.flatten import Skeleton, flatten, is_own_key, static_data, static_key
 from treefreeze._tree.leaves import describe, is_array, is_number, is_traced
 from treefreeze._tree.outline import Outline
-from treefreeze._tree.skeleton import Skeleton, is_own_key, static_key
+from treefreeze._types import PyTree
 
 _Program = TypeVar("_Program")
 
 _WARN_AT = 10
 _MAX_PROGRAMS = 2048
-_MAX_GUARDED = 64
+_MAX_CHECKED_NODES = 64
 # A function that a pytree holds in a static field, as a `Partial` does, cannot be seen to die.
 _MAX_SHARED = 1024
 
@@ -116,7 +119,7 @@ class Programs(Generic[_Program]):
 
         With `abstract`, a `ShapeDtypeStruct` stands for an array. Otherwise it is static.
         """
-        # The guard against cycles costs time at each node, so it ends once a large tree has passed.
+        # The check for cycles costs time at each node, so it ends once a large tree has passed.
         leaves, treedef = jtu.default_registry.flatten(call) if self._is_large else flatten(call)
         kinds, numbers = leaf_kinds(leaves), ()
         if self._trace is not None:
@@ -140,7 +143,7 @@ class Programs(Generic[_Program]):
             refuse_static_array(by_name(fun, call))
         if program is None:
             self._count_compilation(fun, call, key, kinds, leaves)
-            self._is_large = treedef.num_nodes > _MAX_GUARDED
+            self._is_large = treedef.num_nodes > _MAX_CHECKED_NODES
             if len(self._programs) >= _MAX_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             # A new shape is traced later, when the caller may have changed an array of strings.
@@ -230,7 +233,7 @@ _SHARED: dict[Any, Programs[Any]] = {}
 def programs_of(
     fun: Callable[..., Any], options: Hashable, trace: Spec | None
 ) -> tuple[Programs[Any], tuple[Any, ...]]:
-    """The programs of `fun` and of all that equal it but for their arrays; and those arrays."""
+    """The programs that `fun` shares with functions equal to it but for arrays, and its arrays."""
     leaves, treedef = flatten(fun)
     kinds = leaf_kinds(leaves)
     statics = kinds.statics(leaves)
@@ -256,7 +259,7 @@ def programs_of(
 
 
 def _identity_parts(value: Any) -> tuple[Any, ...]:
-    """The objects whose identity is this value's. Once one dies, no equal value can turn up."""
+    """The objects by whose identity this value compares. Once one dies, its entry is dead."""
     parts: Any
     if inspect.ismethod(value):
         parts = (value.__func__, value.__self__)

@@ -1,4 +1,4 @@
-"""Adding updates to a model, so that what has none keeps its bits."""
+"""`apply_updates`: adding updates to a model, so that elements without one keep their bits."""
 
 import functools
 from typing import Any, TypeVar
@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, ArrayLike, Inexact
 
 from treefreeze._errors import quoted
 from treefreeze._regions.arrays import choose, sharded_like
-from treefreeze._split.halves import Packed
+from treefreeze._regions.region import Packed
 from treefreeze._tree import leaves
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.outline import Outline
+from treefreeze._types import PyTree
 
 _Tree = TypeVar("_Tree")
 
@@ -68,7 +68,7 @@ def is_no_update(update: Any) -> bool:
 
 
 def _is_boolean(update: Any) -> bool:
-    """`filter_optimizer` gives a boolean zero wherever the gradient is JAX's float0."""
+    """Whether this is the boolean zero that `filter_optimizer` gives for a float0 gradient."""
     return leaves.is_array(update) and update.dtype == bool
 
 
@@ -87,7 +87,7 @@ def _problem(leaf: Any, update: Any) -> str | None:
     return None
 
 
-def _add(leaf: Any, update: Any) -> Any:
+def _add(leaf: Any, update: Any) -> ArrayLike:
     traced = leaves.is_traced(update)
     if leaves.is_number(leaf) and not traced and not update:
         return leaf
@@ -101,7 +101,7 @@ def _add(leaf: Any, update: Any) -> Any:
 
 
 @functools.partial(jax.jit, inline=True)
-def _add_arrays(leaf: Any, update: Any) -> Any:
+def _add_arrays(leaf: Any, update: Any) -> Array:
     leaf = jnp.asarray(leaf)
     update = sharded_like(leaf, jnp.asarray(update))
     if leaves.is_inexact_array(leaf):
@@ -127,7 +127,7 @@ def _add_keeping_bits(leaf: Any, update: Any) -> Inexact[Array, "..."]:
 
 
 @_add_keeping_bits.defjvp
-def _add_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _add_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The plain derivative of the `where` would cut a zero update off from a meta-learner's loss.
     leaf, update = tangents
     return _add_keeping_bits(*primals), leaf if is_no_update(update) else _sum(leaf, update)

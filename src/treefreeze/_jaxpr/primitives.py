@@ -3,14 +3,6 @@
 They are listed by name, so a name that only some versions of JAX have does no harm.
 """
 
-# Equations that do no more than call their one sub-jaxpr on their operands.
-PLAIN_CALLS = frozenset({"jit", "call", "closed_call"})
-
-CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
-
-# These change at most the type of their one operand.
-RETYPINGS = frozenset({"convert_element_type", "copy", "mesh_cast", "name", "pvary", "reshard"})
-
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -42,12 +34,12 @@ CONTESTS = _names("""
 # Elementwise, and return one of their operands.
 EXTREMA = _names("clamp max min")
 
-# Elementwise, with a constant slope.
+# Elementwise, with a constant derivative.
 LINEAR = _names("""
     add add_any complex conj convert_element_type imag neg real reduce_precision sub
 """)
 
-# Elementwise, with a slope that depends on the operands and so may not be finite.
+# Elementwise, with a derivative that depends on the operands and so may not be finite.
 NONLINEAR = _names("""
     abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt cos cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 fma fmuladd igamma
@@ -60,7 +52,7 @@ NONLINEAR = _names("""
 BARRIERS = _names("bitcast_convert_type ceil floor round sign stop_gradient")
 
 # Make booleans of floats.
-TESTS = _names("eq ge gt is_finite le lt ne")
+COMPARISONS = _names("eq ge gt is_finite le lt ne")
 
 # Act on each matrix of a batch alone.
 FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
@@ -72,15 +64,29 @@ CONTRACTIONS = _names("conv_general_dilated dot_general")
 
 ROUTING = IDENTITIES | REARRANGEMENTS | INDEXING
 
-ELEMENTWISE = LINEAR | NONLINEAR | EXTREMA | BARRIERS
+ARITHMETIC = LINEAR | NONLINEAR | EXTREMA | BARRIERS
 
-# Have a finite slope wherever their operands and result are finite and of moderate size.
+ELEMENTWISE = ARITHMETIC | COMPARISONS | _names("and not or select_n xor")
+
+# Change at most the type of their one operand.
+RETYPINGS = _names("convert_element_type copy mesh_cast name pvary reshard")
+
+# Leave each element where it is.
+IN_PLACE = ELEMENTWISE | RETYPINGS | {"stage"}
+
+# Do no more than call their one sub-jaxpr on their operands.
+PLAIN_CALLS = _names("call closed_call jit")
+
+# Call a function that has a derivative of its own.
+CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
+
+# Have a finite derivative wherever their operands and result are finite and of moderate size.
 REGULAR = _names("""
     abs asinh atan bessel_i0e bessel_i1e cos cosh cospi cumlogsumexp cumprod erf erfc exp exp2
     exp2m1 expm1 fft logistic mul reduce_max reduce_min reduce_prod sin sinh sinpi square tanh
 """)
 
-# Have an infinite slope at some point where their value is finite.
+# Have an infinite derivative at some point where their value is finite.
 CUSPS = _names("acos acosh acospi asin asinpi atan2 atan2pi cbrt pow sqrt")
 
 # Have no singularity where their first operand is positive.

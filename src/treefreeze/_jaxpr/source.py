@@ -13,6 +13,7 @@ from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
 
 from treefreeze._compat import is_numerical_source, public_name, starts_a_trace
+from treefreeze._types import Operand
 
 _NEVER_THE_USER = (Path(jax.__file__).parent, Path(__file__).parents[1])
 _is_jax_function = functools.cache(is_numerical_source)
@@ -50,10 +51,10 @@ def calls(path: Sequence[JaxprEqn]) -> list[Hashable]:
 
 
 def with_located_rules(eqn: JaxprEqn) -> JaxprEqn:
-    """A custom call whose rules make equations with lines of their own, rather than the call's."""
+    """A custom call whose derivative rules report their own source lines, not the call's."""
 
-    def located(rule: Any) -> Any:
-        def run(*args: Any) -> Any:
+    def located(rule: linear_util.WrappedFun) -> linear_util.WrappedFun:
+        def run(*args: Operand) -> Any:
             with source_info_util.user_context(_NoTraceback()):  # pyright: ignore[reportArgumentType]
                 return rule.call_wrapped(*args)
 
@@ -64,7 +65,7 @@ def with_located_rules(eqn: JaxprEqn) -> JaxprEqn:
 
 
 class _NoTraceback:
-    """JAX takes a fresh traceback when its context has none, but `None` keeps the outer one."""
+    """Makes JAX take a fresh traceback. Passing `None` would keep the enclosing one instead."""
 
     def __bool__(self) -> bool:
         return False

@@ -1,45 +1,54 @@
-"""Run, open and rewrite jaxprs, in the same way on every supported version of JAX."""
+"""Running, inspecting and editing jaxprs, in the same way on every supported version of JAX."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from treefreeze._compat import bind_arguments
+from treefreeze._compat import ClosedJaxpr, bind_arguments, is_named_axis_effect
+from treefreeze._jaxpr.atoms import Atom, is_plain_array
 from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._types import Operand, Operands, PyTree
 
-# In newer JAX this is an undeclared alias of `Jaxpr`.
-ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
-Atom = Var | Literal
+_Bodies = Callable[[JaxprEqn], Sequence[Jaxpr | ClosedJaxpr]]
 
 # An equation, after those that enclose it.
 Nesting = tuple[JaxprEqn, ...]
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
-    """Apply an equation to new operands, keeping its source line, name scope and context.
-
-    `changes` replace parameters of the equation.
-    """
+def apply(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Any:
+    """Apply an equation's primitive to new operands. `changes` replace some of its parameters."""
     functions, params = bind_arguments(eqn.primitive, {**eqn.params, **changes})
-    with source_of(eqn), eqn.ctx.manager:
-        results = eqn.primitive.bind(*functions, *operands, **params)
+    with eqn.ctx.manager:
+        return eqn.primitive.bind(*functions, *operands, **params)
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Operands:
+    """`apply`, under the equation's own source line and name scope, and always giving a list."""
+    with source_of(eqn):
+        results = apply(eqn, operands)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def source_of(eqn: JaxprEqn) -> Any:
+def source_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
     """A context in which new operations are attributed to the line and scope of `eqn`."""
     scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
 
 
-def read(env: dict[Var, Any], atom: Atom) -> Any:
+def read(env: Mapping[Var, Any], atom: Atom) -> Any:
     return atom.val if isinstance(atom, Literal) else env[atom]
+
+
+def inputs_of(closed: ClosedJaxpr, args: Sequence[Any]) -> dict[Var, Any]:
+    """The values of a jaxpr's constants and arguments, by their variables."""
+    variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    return dict(zip(variables, [*closed.consts, *args], strict=True))
 
 
 def evaluate(
@@ -48,16 +57,15 @@ def evaluate(
     step: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind,
 ) -> list[Any]:
     """Run a jaxpr, with `step(eqn, operands)` in place of each equation."""
-    jaxpr = closed.jaxpr
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    jaxpr, env = closed.jaxpr, inputs_of(closed, args)
     for eqn in jaxpr.eqns:
         results = step(eqn, [read(env, atom) for atom in eqn.invars])
         env.update(zip(eqn.outvars, results, strict=True))
     return [read(env, atom) for atom in jaxpr.outvars]
 
 
-def trace(fun: Callable[..., list[Any]], *avals: Any) -> tuple[ClosedJaxpr, list[Any]]:
-    """A function's program, and the arrays that it closes over, which are its first inputs."""
+def trace_closure(fun: Callable[..., list[Any]], *avals: Any) -> tuple[ClosedJaxpr, Operands]:
+    """Trace a function, and turn the arrays that it closes over into its jaxpr's first inputs."""
     closed = jax.make_jaxpr(fun)(*avals)
     jaxpr = closed.jaxpr
     debug_info = jaxpr.debug_info.with_unknown_names()
@@ -67,7 +75,7 @@ def trace(fun: Callable[..., list[Any]], *avals: Any) -> tuple[ClosedJaxpr, list
 
 
 def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
-    """Older JAX has two types, and `checkpoint` holds the open one. Newer JAX has one."""
+    """A jaxpr as a closed one. Older JAX has two types, and `checkpoint` holds the open one."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
@@ -115,7 +123,9 @@ def inline_calls(
     consts: dict[Var, Any] = {}
     eqns: list[JaxprEqn] = []
 
-    def splice(callee: ClosedJaxpr, operands: Sequence[Atom], scope: Any) -> list[Atom]:
+    def splice(
+        callee: ClosedJaxpr, operands: Sequence[Atom], scope: source_info_util.NameStack
+    ) -> list[Atom]:
         # JAX reuses one jaxpr for every call of a function, so each copy needs its own variables.
         renamed: dict[Var, Atom] = dict(zip(callee.jaxpr.invars, operands, strict=True))
 
@@ -141,19 +151,7 @@ def inline_calls(
     return ClosedJaxpr(flat, list(consts.values()))
 
 
-def dot_axes(eqn: JaxprEqn) -> list[dict[int, int]]:
-    """For each operand of a `dot_general`, the result's axis for each axis that is not summed."""
-    # The result has the batch axes, then the left operand's free axes, then the right one's.
-    summed, batches = eqn.params["dimension_numbers"]
-    maps, start = [], len(batches[0])
-    for atom, contracted, batch in zip(eqn.invars, summed, batches, strict=True):
-        free = [axis for axis in range(len(atom_shape(atom))) if axis not in (*contracted, *batch)]
-        maps.append({int(axis): i for i, axis in (*enumerate(batch), *enumerate(free, start))})
-        start += len(free)
-    return maps
-
-
-def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
+def split_list(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
     """Cut a list into parts of the given sizes, and the rest."""
     rest, parts = list(items), []
     for size in sizes:
@@ -162,43 +160,35 @@ def split(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
     return [*parts, rest]
 
 
-def atom_shape(atom: Atom) -> tuple[Any, ...]:
-    """Its lengths are integers, except for symbolic ones under `jax.export`."""
-    return getattr(atom.aval, "shape", ())
+def all_jaxprs(eqn: JaxprEqn) -> list[Jaxpr | ClosedJaxpr]:
+    """`sub_jaxprs`, and also those that other libraries' primitives hold and that cannot be run."""
+    return [body for body in jax.tree.leaves(eqn.params) if isinstance(body, Jaxpr | ClosedJaxpr)]
 
 
-def is_plain_array(atom: Atom) -> bool:
-    """Whether this is a plain array, rather than a mutable reference or a token."""
-    return isinstance(atom.aval, jax.core.ShapedArray)
+def nested(eqns: Iterable[JaxprEqn], bodies: _Bodies = sub_jaxprs) -> Iterator[Nesting]:
+    """These equations and all that are inside their `bodies`, at any depth."""
+    for eqn in eqns:
+        yield (eqn,)
+        for body in bodies(eqn):
+            yield from ((eqn, *path) for path in nested(body.eqns, bodies))
 
 
-def is_inexact(atom: Atom) -> bool:
-    """Whether this is an array of floats or complex numbers, and so can have a derivative."""
-    aval: Any = atom.aval
-    return is_plain_array(atom) and jnp.issubdtype(aval.dtype, jnp.inexact)
+def any_nested(
+    eqns: Iterable[JaxprEqn], test: Callable[[JaxprEqn], bool], bodies: _Bodies = sub_jaxprs
+) -> bool:
+    """Whether `test` is true of any of the `nested` equations."""
+    return any(test(path[-1]) for path in nested(eqns, bodies))
 
 
-def is_complex(atom: Atom) -> bool:
-    aval: Any = atom.aval
-    return is_inexact(atom) and jnp.issubdtype(aval.dtype, jnp.complexfloating)
+def scan_like(
+    eqn: JaxprEqn, step: Callable[..., Any], carry: PyTree, xs: PyTree, *, backward: bool = False
+) -> tuple[PyTree, PyTree]:
+    """A `scan` of `step` over the steps of `eqn`, in their order or `backward`."""
+    length, reverse, unroll = (eqn.params[key] for key in ("length", "reverse", "unroll"))
+    return jax.lax.scan(step, carry, xs, length, reverse != backward, unroll)
 
 
-def nested(eqn: JaxprEqn) -> Iterator[Nesting]:
-    """Every equation inside this one, whichever library's primitive it is."""
-    for body in jax.tree.leaves(eqn.params):
-        for inner in body.eqns if isinstance(body, Jaxpr | ClosedJaxpr) else ():
-            yield (inner,)
-            yield from ((inner, *path) for path in nested(inner))
-
-
-def while_layout(eqn: JaxprEqn) -> tuple[ClosedJaxpr, ClosedJaxpr, tuple[int, int]]:
-    """A `while`'s condition, its body, and how many constants each of them takes."""
-    params = eqn.params
-    counts = params["cond_nconsts"], params["body_nconsts"]
-    return params["cond_jaxpr"], params["body_jaxpr"], counts
-
-
-def switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Any, args: list[Any]) -> Any:
+def switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Operand, args: Operands) -> PyTree:
     """A `cond` with `visit(branch, args)` in place of each branch."""
     branches = [functools.partial(visit, branch) for branch in sub_jaxprs(eqn)]
     platforms = eqn.params.get("branches_platforms")
@@ -211,16 +201,16 @@ def switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Any, args: list[Any]
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
     # JAX also records the use of a named axis as an effect, but that can be repeated freely.
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+    return not all(map(is_named_axis_effect, eqn.effects))
 
 
 def only_reports(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a print, a check or the like, on which no value can depend."""
+    """Whether an equation has no results, as a print or a check has, so that none depends on it."""
     return not eqn.outvars and all(map(is_plain_array, eqn.invars))
 
 
 def silence(eqn: JaxprEqn) -> JaxprEqn:
-    """An equation without the prints inside it. Effects that return a value remain."""
+    """The equation without the prints inside it. Effects that return a value remain."""
     if not (has_side_effects(eqn) and sub_jaxprs(eqn)):
         return eqn
     quiet = map_sub_jaxprs(eqn, silence_jaxpr)

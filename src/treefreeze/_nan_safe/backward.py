@@ -1,8 +1,11 @@
-"""Follow masks through the backward function of a `custom_vjp`.
+"""Running the backward function of a `custom_vjp`, so that a discarded zero times a NaN is zero.
 
 That function need not be linear (it may clip its cotangents, or add to them), so masks cannot be
 pulled through its transpose. They go forward instead, as each value's *support*: the elements that
 are not certain to be zero when the cotangents of discarded elements are.
+
+Supports pass through loops and branches too. That reaches what is discarded inside a solver's
+vector field, which only the solver's own backward function differentiates.
 """
 
 import contextlib
@@ -15,24 +18,21 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._compat import prevents_cse, scan_layout
+from treefreeze._compat import ClosedJaxpr, prevents_cse, scan_layout, while_layout
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.dataflow import carried, dependents, reads_into_condition
-from treefreeze._jaxpr.derivatives import borrow_slope, chosen, vjp
+from treefreeze._jaxpr.atoms import Atom, is_among, is_inexact, is_plain_array
+from treefreeze._jaxpr.dataflow import dependents, reads_into_condition, with_carry
+from treefreeze._jaxpr.derivatives import chosen, vjp, with_tangent_of
 from treefreeze._jaxpr.walk import (
-    Atom,
-    ClosedJaxpr,
     bind,
     evaluate,
     has_side_effects,
-    is_inexact,
-    is_plain_array,
+    scan_like,
     silence,
     source_of,
-    split,
+    split_list,
     sub_jaxprs,
     switch,
-    while_layout,
 )
 from treefreeze._nan_safe.constants import constant_zero
 from treefreeze._nan_safe.masks import (
@@ -40,16 +40,22 @@ from treefreeze._nan_safe.masks import (
     Mask,
     complement,
     dense,
-    fit,
+    dense_all,
     indicator,
     intersection,
     is_partial,
+    reshaped_for,
     route,
     union,
     zeros,
 )
-from treefreeze._nan_safe.norms import across_zero_length, continuous_behind, zero_length_slopes
-from treefreeze._nan_safe.probe import NoRule, Probe, Setting, body_setting, loop_setting
+from treefreeze._nan_safe.norms import (
+    continuous_behind,
+    product_at_zero_norm,
+    zero_norm_derivatives,
+)
+from treefreeze._nan_safe.probe import Context, NoRule, Probe, body_context, loop_context
+from treefreeze._types import Operand, Operands
 
 _KEEP_ZERO = primitives.LINEAR | {"abs", "sign", "square", "tanh"}
 _LINEAR_IN_EACH = primitives.ROUTING | primitives.CONTRACTIONS
@@ -79,17 +85,17 @@ class Supports:
 
     def set(self, variables: Sequence[Var], masks: Sequence[Mask]) -> None:
         pairs = zip(variables, masks, strict=True)
-        self._found.update((var, fit(mask, var)) for var, mask in pairs if is_inexact(var))
+        self._found.update((var, reshaped_for(mask, var)) for var, mask in pairs if is_inexact(var))
 
     def push(self, eqn: JaxprEqn, masks: list[Mask]) -> None:
         """Find the supports of an equation's results from those of its operands."""
-        varying = [isinstance(atom, Var) and atom in self._cotangents for atom in eqn.invars]
+        varying = [is_among(atom, self._cotangents) for atom in eqn.invars]
         with contextlib.suppress(NoRule), eqn.ctx.manager:
             self.set(eqn.outvars, _push_supports(eqn, self._probe, masks, varying))
 
 
 def predict_supports(
-    closed: ClosedJaxpr, known: Sequence[Any], seeds: Sequence[Mask]
+    closed: ClosedJaxpr, known: Sequence[Operand], seeds: Sequence[Mask]
 ) -> list[Mask]:
     """The supports of the outputs of a program whose last inputs, cotangents, have `seeds`."""
     args = [*known, *[None] * len(seeds)]
@@ -129,7 +135,7 @@ def _push_supports(
     raise NoRule
 
 
-def without_idle_lanes(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) -> list[Any]:
+def without_idle_lanes(eqn: JaxprEqn, operands: Operands, masks: list[Mask]) -> Operands:
     """Zero the elements of each operand of a contraction that meet only zeros of the other."""
     if not any(map(is_partial, masks)) or not all(map(is_inexact, eqn.invars)):
         return operands
@@ -141,31 +147,31 @@ def without_idle_lanes(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) ->
 
 
 class _Results(NamedTuple):
-    """Values, their supports, and whether a NaN has stopped a loop on the way to them."""
+    """Values, their supports, and whether a NaN ended a loop early on the way to them."""
 
     values: list[Any]
     supports: list[Mask]
-    stalled: Mask = None
+    nan_ended_loop: Mask = None
 
 
 class _Factor(NamedTuple):
-    """The elements of a cotangent's factor that are constant zeros, and slopes of zero lengths.
+    """Of a value that multiplies a cotangent: its constant zeros, and derivatives of zero norms.
 
     Equinox's loops compute a factor in one place, and multiply by it inside a `cond`.
     """
 
     zero: Mask = None
-    slope: Mask = None
+    zero_norm: Mask = None
 
 
 def run_backward(
     closed: ClosedJaxpr,
-    residuals: Sequence[Any],
-    cotangents: Sequence[Any],
+    residuals: Sequence[Operand],
+    cotangents: Sequence[Operand],
     seeds: Sequence[Mask],
-    setting: Setting,
-    doubt: Mask,
-) -> list[Any]:
+    context: Context,
+    output_is_nan: Mask,
+) -> list[Operand | None]:
     """Run a program of residuals and cotangents, holding each product at zero outside its support.
 
     Args:
@@ -173,16 +179,16 @@ def run_backward(
         residuals: Its first inputs.
         cotangents: Its other inputs.
         seeds: The cotangents' supports.
-        setting: What is known of the inputs.
-        doubt: Whether a NaN that the function returned is in use. Then no zero hides another.
+        context: What is known of the inputs.
+        output_is_nan: Whether the function returned a NaN that is used. Then no NaN is hidden.
     """
     args, linear = [*residuals, *cotangents], [False] * len(residuals) + [True] * len(cotangents)
-    values, supports, stalled = _Pass(closed, linear, setting, doubt).run(
+    values, supports, nan_ended_loop = _Pass(closed, linear, context, output_is_nan).run(
         args, [*[ALL] * len(residuals), *seeds]
     )
-    if stalled is not None:
+    if nan_ended_loop is not None:
         # What the loop had reached may look finite, and its supports are those of an early step.
-        values = jax.lax.cond(stalled, lambda: evaluate(closed, args), lambda: values)
+        values = jax.lax.cond(nan_ended_loop, lambda: evaluate(closed, args), lambda: values)
     return [None if mask is None else x for x, mask in zip(values, supports, strict=True)]
 
 
@@ -193,36 +199,36 @@ class _Pass:
     Attributes:
         closed: The program.
         linear: Which of its inputs depend on cotangents.
-        setting: As in `run_backward`.
-        doubt: As in `run_backward`.
+        context: As in `run_backward`.
+        output_is_nan: As in `run_backward`.
         factors: What is known of the first inputs from where they were computed.
     """
 
     closed: ClosedJaxpr
     linear: Sequence[bool]
-    setting: Setting
-    doubt: Mask
+    context: Context
+    output_is_nan: Mask
     factors: Sequence[_Factor] = ()
 
-    def run(self, args: Sequence[Any], masks: Sequence[Mask]) -> _Results:
-        moving = [flag is None for flag in self.setting.fixed]
-        probe = Probe(self.closed, args, moving, self.setting)
-        cotangents = dependents(probe.jaxpr, self.linear)
+    def run(self, args: Sequence[Operand], masks: Sequence[Mask]) -> _Results:
+        perturbed = [flag is None for flag in self.context.independent]
+        probe = Probe(self.closed, args, perturbed, self.context)
+        cotangents = dependents(probe.jaxpr, chosen(probe.jaxpr.invars, self.linear))
         supports = Supports(probe, cotangents, masks)
-        tested, stalls = _tested(probe), []
+        tested, endings = _tested(probe), []
 
-        def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        def step(eqn: JaxprEqn, operands: Operands) -> Operands:
             name, results = eqn.primitive.name, None
-            linear = [isinstance(atom, Var) and atom in cotangents for atom in eqn.invars]
+            linear = [is_among(atom, cotangents) for atom in eqn.invars]
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:
                     factors = [self._factor(probe, atom) for atom in eqn.invars]
-                    inner = _Bodies(eqn, probe, linear, self.doubt, factors)
-                    results, found, stalled = _BODIES[name](
+                    inner = _Bodies(eqn, probe, linear, self.output_is_nan, factors)
+                    results, found, nan_ended_loop = _BODIES[name](
                         inner, operands, supports.of(eqn.invars)
                     )
                 supports.set(eqn.outvars, found)
-                stalls.append(stalled)
+                endings.append(nan_ended_loop)
             elif any(linear) and name in _PRODUCTS and eqn.outvars[0] not in tested:
                 with source_of(eqn), eqn.ctx.manager:
                     results = self._product(eqn, probe, supports, operands, linear)
@@ -233,51 +239,51 @@ class _Pass:
             return results
 
         values = evaluate(probe.closed, args, step)
-        stalled = functools.reduce(union, stalls, None)
-        return _Results(values, supports.of(probe.jaxpr.outvars), stalled)
+        nan_ended_loop = functools.reduce(union, endings, None)
+        return _Results(values, supports.of(probe.jaxpr.outvars), nan_ended_loop)
 
     def _factor(self, probe: Probe, atom: Atom, supported: bool = False) -> _Factor:
-        """The zeros of a cotangent that is `supported` are already known from its support."""
+        """What is known of an operand of a product. A cotangent's support has its zeros."""
         for var, factor in zip(probe.jaxpr.invars, self.factors, strict=False):
             if var is atom:
                 return factor
         if not is_inexact(atom) or not probe.knows(atom):
             return _Factor()
         zero = None if supported else constant_zero(probe, atom)
-        return _Factor(zero, zero_length_slopes(probe, atom))
+        return _Factor(zero, zero_norm_derivatives(probe, atom))
 
     def _product(
         self,
         eqn: JaxprEqn,
         probe: Probe,
         supports: Supports,
-        operands: list[Any],
+        operands: Operands,
         linear: list[bool],
-    ) -> list[Any]:
+    ) -> Operands:
         factors = [self._factor(probe, *each) for each in zip(eqn.invars, linear, strict=True)]
         varying = [complement(factor.zero) for factor in factors]
         masks = list(map(intersection, supports.of(eqn.invars), varying))
         masks = [
-            None if mask is None else fit(union(mask, self.doubt), atom)
+            None if mask is None else reshaped_for(union(mask, self.output_is_nan), atom)
             for mask, atom in zip(masks, eqn.invars, strict=True)
         ]
         supports.push(eqn, masks)
         if eqn.primitive.name in primitives.CONTRACTIONS:
             return bind(eqn, without_idle_lanes(eqn, operands, masks))
         (result,), (var,) = bind(eqn, operands), eqn.outvars
-        if eqn.primitive.name == "mul" and (zero := factors[1].slope) is not None:
+        if eqn.primitive.name == "mul" and (zero := factors[1].zero_norm) is not None:
             zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[:1])), var)
-            result = across_zero_length(operands, result, zero, self.setting.subgradient)
+            result = product_at_zero_norm(operands, result, zero, self.context.subgradient)
         (mask,) = supports.of([var])
         return [result if mask is ALL else jnp.where(dense(mask, var), result, zeros(var))]
 
 
 def _tested(probe: Probe) -> set[Var]:
-    """What a comparison reads element by element. Turning its NaN to zero could change a choice."""
+    """The variables that a comparison reads. To zero a NaN there could change a choice."""
     found: set[Var] = set()
     for eqn in reversed(probe.jaxpr.eqns):
         passes = eqn.primitive.name in _ELEMENTS and not found.isdisjoint(eqn.outvars)
-        if passes or eqn.primitive.name in primitives.TESTS:
+        if passes or eqn.primitive.name in primitives.COMPARISONS:
             found.update(atom for atom in eqn.invars if isinstance(atom, Var) and is_inexact(atom))
     return found
 
@@ -289,20 +295,22 @@ class _Bodies:
     eqn: JaxprEqn
     probe: Probe
     linear: list[bool]
-    doubt: Mask
+    output_is_nan: Mask
     factors: list[_Factor]
 
     def _pass(self, body: ClosedJaxpr, first: int = 0, carry: range | None = None) -> _Pass:
         atoms, linear = self.eqn.invars[first:], self.linear[first:]
-        factors, steady = self.factors[first:], None
-        slopes = any(factor.slope is not None for factor in factors)
-        if slopes or self.probe.hazards.is_singular(self.eqn):
-            steady = continuous_behind(self.probe, atoms)
+        factors, no_jump = self.factors[first:], None
+        has_zero_norm = any(factor.zero_norm is not None for factor in factors)
+        if has_zero_norm or self.probe.hazards.is_singular(self.eqn):
+            no_jump = continuous_behind(self.probe, atoms)
         if carry is None:
-            return _Pass(body, linear, body_setting(self.probe, atoms, steady), self.doubt, factors)
-        setting = loop_setting(self.eqn, self.probe, atoms, body, carry, steady)
-        linear = carried(body, carry, linear, dependents)
-        return _Pass(body, linear, setting, self.doubt, factors[: carry.start])
+            return _Pass(
+                body, linear, body_context(self.probe, atoms, no_jump), self.output_is_nan, factors
+            )
+        context = loop_context(self.eqn, self.probe, atoms, body, carry, no_jump)
+        linear = with_carry(body, carry, linear, dependents)
+        return _Pass(body, linear, context, self.output_is_nan, factors[: carry.start])
 
     def checkpoint(self, args: list[Any], masks: list[Mask]) -> _Results:
         inner = self._pass(sub_jaxprs(self.eqn)[0])
@@ -310,65 +318,66 @@ class _Bodies:
         args = jax.lax.optimization_barrier(args) if prevents_cse(self.eqn) else args
         return inner.run(args, masks)
 
-    def custom(self, args: list[Any], masks: list[Mask]) -> _Results:
-        """The body gives the values. The rule still gives their derivatives, where it agrees."""
+    def custom(self, args: Operands, masks: list[Mask]) -> _Results:
+        """Take values from the body, and their derivatives from the rule where the two agree."""
         eqn = self.eqn
         if has_side_effects(silence(eqn)):
             return _Results(bind(eqn, args), [ALL] * len(eqn.outvars))
         found = self._pass(sub_jaxprs(eqn)[0]).run(jax.lax.stop_gradient(args), masks)
         results = zip(found.values, bind(silence(eqn), args), eqn.outvars, strict=True)
-        values = [_if_close(x, lender) if is_inexact(var) else x for x, lender, var in results]
+        values = [_if_close(x, source) if is_inexact(var) else x for x, source, var in results]
         return found._replace(values=values)
 
-    def cond(self, args: list[Any], masks: list[Mask]) -> _Results:
+    def cond(self, args: Operands, masks: list[Mask]) -> _Results:
         passes = {id(body): self._pass(body, 1) for body in sub_jaxprs(self.eqn)}
-        whole, stalls = [True] * len(self.eqn.outvars), []
+        whole, endings = [True] * len(self.eqn.outvars), []
 
-        def branch(body: ClosedJaxpr, args: list[Any]) -> Any:
-            values, supports, stalled = passes[id(body)].run(args, masks[1:])
+        def branch(body: ClosedJaxpr, args: Operands) -> tuple[Operands, list[Mask], Operand]:
+            values, supports, nan_ended_loop = passes[id(body)].run(args, masks[1:])
             whole[:] = [so_far and m is ALL for so_far, m in zip(whole, supports, strict=True)]
-            stalls.append(stalled is not None)
-            return values, _dense(supports, self.eqn.outvars), _flag(stalled)
+            endings.append(nan_ended_loop is not None)
+            return values, dense_all(supports, self.eqn.outvars, ALL), _flag(nan_ended_loop)
 
-        values, supports, stalled = switch(self.eqn, branch, args[0], args[1:])
+        values, supports, nan_ended_loop = switch(self.eqn, branch, args[0], args[1:])
         supports = [ALL if flag else mask for flag, mask in zip(whole, supports, strict=True)]
-        return _Results(values, supports, stalled if any(stalls) else None)
+        return _Results(values, supports, nan_ended_loop if any(endings) else None)
 
-    def scan(self, args: list[Any], masks: list[Mask]) -> _Results:
+    def scan(self, args: Operands, masks: list[Mask]) -> _Results:
         eqn, layout = self.eqn, scan_layout(self.eqn)
         inner = self._pass(sub_jaxprs(eqn)[0], carry=range(layout[0], sum(layout)))
         (consts, start, xs), (const_masks, start_masks, x_masks) = (
-            split(items, *layout) for items in (args, masks)
+            split_list(items, *layout) for items in (args, masks)
         )
         atoms = eqn.outvars[: len(start)]
 
-        def step(carry: _Results, x: Any) -> Any:
+        def step(carry: _Results, x: tuple[Operands, list[Mask]]) -> Any:
             found = inner.run(
                 [*consts, *carry.values, *x[0]], [*const_masks, *carry.supports, *x[1]]
             )
-            values, supports = (split(items, len(start)) for items in found[:2])
+            values, supports = (split_list(items, len(start)) for items in found[:2])
             after = _Results(values[0], _like(carry.supports, supports[0], atoms))
-            return after, _Results(values[1], supports[1], found.stalled)
+            return after, _Results(values[1], supports[1], found.nan_ended_loop)
 
         first = _Results(start, _like(start_masks, start_masks, atoms))
-        options = (eqn.params[key] for key in ("length", "reverse", "unroll"))
-        last, ys = jax.lax.scan(step, first, (xs, x_masks), *options)
-        stalled = None if ys.stalled is None else ys.stalled.any()
-        return _Results([*last.values, *ys.values], [*last.supports, *ys.supports], stalled)
+        last, ys = scan_like(eqn, step, first, (xs, x_masks))
+        nan_ended_loop = None if ys.nan_ended_loop is None else ys.nan_ended_loop.any()
+        return _Results([*last.values, *ys.values], [*last.supports, *ys.supports], nan_ended_loop)
 
-    def while_loop(self, args: list[Any], masks: list[Mask]) -> _Results:
+    def while_loop(self, args: Operands, masks: list[Mask]) -> _Results:
         eqn, (condition, body, counts) = self.eqn, while_layout(self.eqn)
         inner = self._pass(body, counts[0], range(counts[1], len(args) - counts[0]))
         (tested, consts, start), (_, const_masks, start_masks) = (
-            split(items, *counts) for items in (args, masks)
+            split_list(items, *counts) for items in (args, masks)
         )
-        stalls = []
+        endings = []
 
         def step(carry: _Results) -> _Results:
             found = inner.run([*consts, *carry.values], [*const_masks, *carry.supports])
-            stalls.append(found.stalled is not None)
+            endings.append(found.nan_ended_loop is not None)
             supports = _like(carry.supports, found.supports, eqn.outvars)
-            return _Results(found.values, supports, union(carry.stalled, found.stalled))
+            return _Results(
+                found.values, supports, union(carry.nan_ended_loop, found.nan_ended_loop)
+            )
 
         first = _Results(start, _like(start_masks, start_masks, eqn.outvars), _flag(None))
         last = jax.lax.while_loop(
@@ -376,7 +385,9 @@ class _Bodies:
         )
         nans = [jnp.isnan(x).any() for x in chosen(last.values, reads_into_condition(eqn))]
         return last._replace(
-            stalled=functools.reduce(union, nans, last.stalled if any(stalls) else None)
+            nan_ended_loop=functools.reduce(
+                union, nans, last.nan_ended_loop if any(endings) else None
+            )
         )
 
 
@@ -389,29 +400,23 @@ _BODIES = {
 }
 _PRODUCTS = primitives.CONTRACTIONS | {"div", "mul"}
 # `odeint` joins its state and its cotangents in one array, and compares only the state.
-_ELEMENTS = (primitives.ELEMENTWISE | primitives.ROUTING) - {"concatenate", "reduce_sum"}
+_ELEMENTS = (primitives.ARITHMETIC | primitives.ROUTING) - {"concatenate", "reduce_sum"}
 
 
 def _flag(mask: Mask) -> Any:
     return jnp.array(False) if mask is None else mask
 
 
-def _dense(masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
-    return [
-        dense(m, atom) if is_inexact(atom) else ALL for m, atom in zip(masks, atoms, strict=True)
-    ]
-
-
 def _like(before: Sequence[Mask], masks: Sequence[Mask], atoms: Sequence[Atom]) -> list[Mask]:
-    """Supports of one type for a loop's carry. One that starts as `ALL` is not followed."""
+    """Supports of the same types as `before`, for a loop's carry. `ALL` stays `ALL`."""
     pairs = zip(before, masks, atoms, strict=True)
     return [
         ALL if old is ALL or not is_inexact(atom) else dense(new, atom) for old, new, atom in pairs
     ]
 
 
-def _if_close(value: Any, lender: Any) -> Any:
-    """`value` with the derivatives of `lender`, or with NaN ones where the two differ."""
+def _if_close(value: Operand, source: Operand) -> Operand:
+    """`value` with the derivatives of `source`, or with NaN ones where the two differ."""
     scale = jnp.max(jnp.abs(jnp.nan_to_num(value)), initial=0)
-    close = jnp.isclose(value, jax.lax.stop_gradient(lender), atol=1e-3 * scale, equal_nan=True)
-    return borrow_slope(value, lender * jnp.where(close, 1, jnp.nan).astype(lender.dtype))
+    close = jnp.isclose(value, jax.lax.stop_gradient(source), atol=1e-3 * scale, equal_nan=True)
+    return with_tangent_of(value, source * jnp.where(close, 1, jnp.nan).astype(source.dtype))

@@ -1,55 +1,57 @@
 """The elements that do not change when the differentiated inputs do.
 
-They come from *fixed* values, which do not depend on those inputs in any way. A product with a
-fixed zero is constant, and so is what is computed only from constants. A zero that `sign` or a
-comparison made from an input is not fixed: `sign(x) * sqrt(x * x)` has slope 1.
+They come from *independent* values, which do not depend on those inputs in any way. A product with
+an independent zero is constant, and so is what is computed only from constants. A zero that `sign`
+or a comparison made from an input is not independent: `sign(x) * sqrt(x * x)` has derivative 1.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.atoms import Atom, is_inexact
 from treefreeze._jaxpr.derivatives import with_jvp
-from treefreeze._jaxpr.walk import Atom, is_inexact
 from treefreeze._nan_safe.hazards import Hazard
 from treefreeze._nan_safe.masks import (
     ALL,
     Mask,
     by_lane,
     complement,
-    fit,
     intersection,
+    is_partial,
+    reshaped_for,
     route,
     union,
 )
 from treefreeze._nan_safe.probe import NoRule, Probe
 from treefreeze._tree.leaves import is_traced
+from treefreeze._types import Operand, Operands
 
 _FOLLOWED = (
-    primitives.ELEMENTWISE
+    (primitives.ELEMENTWISE - {"xor"})
     | primitives.ROUTING
-    | primitives.TESTS
-    | {"and", "dot_general", "not", "or", "reduce_max", "reduce_min"}
+    | {"dot_general", "reduce_max", "reduce_min"}
 )
 
 
-def undifferentiated(value: Any) -> Mask:
+def undifferentiated(value: Operand) -> Mask:
     """Whether no derivative, not even an outer one yet to be taken, is with respect to `value`."""
     if not is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
         return ALL
 
-    def rule(args: list[Any], tangents: list[Any], _: None) -> tuple[list[Any], list[None]]:
+    def rule(args: Operands, tangents: Operands, _: None) -> tuple[list[Any], list[None]]:
         return ask(args) if tangents[0] is None else [jnp.array(False)], [None]
 
     ask = functools.partial(with_jvp, lambda _: [jnp.array(True)], rule, name="undifferentiated")
     return jnp.asarray(ask([value])[0])
 
 
-def constant(probe: Probe, atom: Atom) -> Mask:
+def constant_mask(probe: Probe, atom: Atom) -> Mask:
     """The constant elements of `atom`."""
     known = probe.constants
 
@@ -57,35 +59,43 @@ def constant(probe: Probe, atom: Atom) -> Mask:
         maker = probe.maker(var)
         followed = maker is not None and maker.primitive.name in _FOLLOWED
         return (
-            followed and var not in known and (probe.moving([var])[0] or probe.fixed(var) is None)
+            followed
+            and var not in known
+            and (probe.perturbed([var])[0] or probe.independent(var) is None)
         )
 
     for eqn in probe.ancestors([atom], is_open):
         known.update(dict.fromkeys(eqn.outvars))
         with contextlib.suppress(NoRule), eqn.ctx.manager:
-            known.update(zip(eqn.outvars, map(fit, _push(eqn, probe), eqn.outvars), strict=True))
-    return known[atom] if isinstance(atom, Var) and atom in known else fit(probe.fixed(atom), atom)
+            known.update(
+                zip(eqn.outvars, map(reshaped_for, _push(eqn, probe), eqn.outvars), strict=True)
+            )
+    return (
+        known[atom]
+        if isinstance(atom, Var) and atom in known
+        else reshaped_for(probe.independent(atom), atom)
+    )
 
 
 def constant_zero(probe: Probe, atom: Atom) -> Mask:
     if (number := probe.signs.number(atom)) is not None:
         return ALL if number == 0 else None
-    mask = constant(probe, atom)
+    mask = constant_mask(probe, atom)
     return None if mask is None else intersection(mask, probe[atom] == 0)
 
 
-def settled(eqn: JaxprEqn, probe: Probe) -> Mask:
-    """The constant elements of an elementwise result, where it may help to know them.
+def constant_elements(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """The constant elements of an elementwise result, if knowing them may prevent a NaN.
 
-    Only finite ones count. `x + inf` keeps the slope that JAX gives it, and `x / 0` still has none.
+    Only finite ones count. `x + inf` keeps JAX's derivative, and `x / 0` still has none.
     """
     name, hazards, (result,) = eqn.primitive.name, probe.hazards, eqn.outvars
-    if not probe.moving([result])[0] or not probe.knows(result):
+    if not probe.perturbed([result])[0] or not probe.knows(result):
         return None
     mask, cusp = None, name in primitives.CUSPS and hazards.is_singular(eqn)
     pole = any(hazards.has(atom, Hazard.POLE) for atom in eqn.invars)
     if cusp or pole or _inverts_infinity(eqn, probe):
-        mask = constant(probe, result)
+        mask = constant_mask(probe, result)
     elif name in ("mul", "div"):
         for atom, other in [eqn.invars, eqn.invars[::-1]][: 2 if name == "mul" else 1]:
             if hazards.has(other, Hazard.SINGULAR):
@@ -97,18 +107,18 @@ def _inverts_infinity(eqn: JaxprEqn, probe: Probe) -> bool:
     """Whether it may divide by a sum with a constant infinity, as in `1 / (r + diag(inf))`."""
     name, divisor = eqn.primitive.name, eqn.invars[-1]
     divides = name in ("div", "integer_pow", "rsqrt") and probe.hazards.is_singular(eqn)
-    return divides and probe.moving([divisor])[0] and probe.hazards.has(divisor, Hazard.INFINITE)
+    return divides and probe.perturbed([divisor])[0] and probe.hazards.has(divisor, Hazard.INFINITE)
 
 
 def _push(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
     name, atoms, result = eqn.primitive.name, eqn.invars, eqn.outvars[0]
-    masks = [constant(probe, atom) for atom in atoms]
+    masks = [constant_mask(probe, atom) for atom in atoms]
     if all(mask is None for mask in masks):
         raise NoRule
     if name in primitives.ROUTING:
         return routed(eqn, probe, masks)
     if name in ("reduce_max", "reduce_min"):
-        return [masks[0] if masks[0] is ALL else jnp.all(masks[0], eqn.params["axes"])]
+        return [jnp.all(mask, eqn.params["axes"]) if is_partial(mask) else mask for mask in masks]
     if name == "dot_general":
         both = intersection(*(by_lane(eqn, side, masks[side]) for side in (0, 1)))
         zero = union(*(by_lane(eqn, side, constant_zero(probe, atoms[side])) for side in (0, 1)))
@@ -130,10 +140,14 @@ def _push(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
 
 
 def routed(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
-    """The results that are made of marked elements alone, at constant indices."""
+    """Masks of the result elements that come only from marked ones, at constant indices."""
     pairs = list(zip(eqn.invars, masks, strict=True))
-    # A `where` chooses element by element. Other indices count only if all of them are fixed.
-    choice = functools.partial(constant, probe) if eqn.primitive.name == "select_n" else probe.fixed
+    # A `where` chooses element by element. Other indices count only if all are independent.
+    choice = (
+        functools.partial(constant_mask, probe)
+        if eqn.primitive.name == "select_n"
+        else probe.independent
+    )
     indices = functools.reduce(
         intersection, [choice(x) for x, _ in pairs if not is_inexact(x)], ALL
     )
@@ -146,8 +160,8 @@ def routed(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
 def _constant_infinity(probe: Probe, atom: Atom) -> Mask:
     if not probe.hazards.has(atom, Hazard.INFINITE):
         return None
-    return _where(constant(probe, atom), lambda: jnp.isinf(probe[atom]))
+    return _where(constant_mask(probe, atom), lambda: jnp.isinf(probe[atom]))
 
 
-def _where(mask: Mask, condition: Any) -> Mask:
+def _where(mask: Mask, condition: Callable[[], Operand]) -> Mask:
     return None if mask is None else intersection(mask, condition())

@@ -13,23 +13,26 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
+from treefreeze._compat import LOGSUMEXP, ClosedJaxpr
+from treefreeze._jaxpr.atoms import is_inexact
 from treefreeze._jaxpr.derivatives import (
     chosen,
     inexact_results,
-    spread,
     trace_jvp,
     trace_primal,
     trace_vjp,
     vjp,
+    with_gaps,
     with_jvp,
 )
-from treefreeze._jaxpr.walk import ClosedJaxpr, bind, function_name, is_inexact, sub_jaxprs
+from treefreeze._jaxpr.walk import bind, function_name, sub_jaxprs
 from treefreeze._nan_safe.backward import predict_supports, run_backward
 from treefreeze._nan_safe.engine import Plan, pull, replay, rule
-from treefreeze._nan_safe.masks import ALL, Mask, intersection, is_partial, union, zeros
-from treefreeze._nan_safe.norms import continuous, rounds
-from treefreeze._nan_safe.probe import NoRule, Probe, Setting
+from treefreeze._nan_safe.masks import ALL, Mask, intersection, is_partial, marked, union, zeros
+from treefreeze._nan_safe.norms import continuous, has_rounding
+from treefreeze._nan_safe.probe import Context, NoRule, Probe
 from treefreeze._nan_safe.rules import with_surviving_nans
+from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
 # The functions whose rules are being searched. Most rules call their own function.
 _SEARCHING = contextvars.ContextVar("searching", default=frozenset[str]())
@@ -41,99 +44,116 @@ def _custom_jvp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
         raise NoRule
     derivative = functools.cache(functools.partial(trace_jvp, eqn))
     args = probe.values(eqn.invars)
-    moving, (closed, moved) = _trace(derivative, eqn, probe)
-    inner = _open_rule(closed, args, moving)
+    perturbed, (closed, has_tangent) = _trace(derivative, eqn, probe)
+    inner = _open_rule(closed, args, perturbed)
     inner.require_linear()
-    found = pull(inner, [*[None] * len(masks), *chosen(masks, moved)], tangents_only=True)
-    found = spread(found[len(args) :], moving)
-    if function_name(eqn) == "_logsumexp_impl":
+    found = pull(inner, [*[None] * len(masks), *chosen(masks, has_tangent)], tangents_only=True)
+    found = with_gaps(found[len(args) :], perturbed)
+    if function_name(eqn) == LOGSUMEXP:
         # JAX's rule applies `where=` by multiplying by zero, and its body by discarding.
-        found = list(map(intersection, found, pull(Probe(sub_jaxprs(eqn)[0], args, moving), masks)))
+        found = list(
+            map(intersection, found, pull(Probe(sub_jaxprs(eqn)[0], args, perturbed), masks))
+        )
     return _plan(eqn, probe, masks, found, with_guarded_jvp(eqn, masks, derivative))
 
 
 def with_guarded_jvp(
     eqn: JaxprEqn, masks: list[Mask], derivative: Callable[..., Any] | None = None
-) -> Callable[[list[Any]], list[Any]]:
+) -> ListFunction:
     """An equation whose derivative, as `trace_jvp` gives it, is itself run with guards."""
 
-    def push(args: list[Any], tangents: list[Any], masks: list[Mask]) -> tuple[Any, Any]:
-        moving = tuple(tangent is not None for tangent in tangents)
-        closed, moved = derivative(moving) if derivative else trace_jvp(eqn, moving)
-        inputs = [*args, *chosen(tangents, moving)]
-        outputs = replay(_open_rule(closed, args, moving), inputs, [*masks, *chosen(masks, moved)])
-        return outputs[: len(masks)], spread(outputs[len(masks) :], moved)
+    def push(args: Operands, tangents: list[Operand | None], masks: list[Mask]) -> tuple[Any, Any]:
+        perturbed = tuple(tangent is not None for tangent in tangents)
+        closed, has_tangent = derivative(perturbed) if derivative else trace_jvp(eqn, perturbed)
+        inputs = [*args, *chosen(tangents, perturbed)]
+        outputs = replay(
+            _open_rule(closed, args, perturbed), inputs, [*masks, *chosen(masks, has_tangent)]
+        )
+        return outputs[: len(masks)], with_gaps(outputs[len(masks) :], has_tangent)
 
     return lambda args: with_jvp(functools.partial(bind, eqn), push, args, masks)
 
 
-def _open_rule(closed: ClosedJaxpr, args: list[Any], moving: Sequence[bool]) -> Probe:
-    return Probe(closed, [*args, *[None] * sum(moving)], [*moving, *[False] * sum(moving)])
+def _open_rule(closed: ClosedJaxpr, args: Operands, perturbed: Sequence[bool]) -> Probe:
+    return Probe(closed, [*args, *[None] * sum(perturbed)], [*perturbed, *[False] * sum(perturbed)])
 
 
 @rule("custom_vjp_call")
 def _custom_vjp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     args, seeds = probe.values(eqn.invars), chosen(masks, inexact_results(eqn))
     # A backward function is seen one step at a time, so a jump in another step would be missed.
-    steady = None if rounds(eqn) else continuous(probe, around=eqn)
-    known = seeds, list(map(probe.fixed, eqn.invars)), steady
+    no_jump = None if has_rounding(eqn) else continuous(probe, around=eqn)
+    known = seeds, list(map(probe.independent, eqn.invars)), no_jump
 
-    def run(args: list[Any]) -> list[Any]:
-        return _with_masked_vjp(eqn, probe.setting.subgradient)(args, known)
+    def run(args: Operands) -> Operands:
+        return _with_masked_vjp(eqn, probe.context.subgradient)(args, known)
 
     try:
-        moving, closed = _trace(functools.partial(trace_vjp, eqn), eqn, probe)
+        perturbed, closed = _trace(functools.partial(trace_vjp, eqn), eqn, probe)
     except NoRule:
         return Plan([ALL] * len(args), run=run)
-    return _plan(eqn, probe, masks, spread(predict_supports(closed, args, seeds), moving), run)
+    return _plan(
+        eqn, probe, masks, with_gaps(predict_supports(closed, args, seeds), perturbed), run
+    )
 
 
-def _with_masked_vjp(eqn: JaxprEqn, subgradient: bool) -> Callable[..., list[Any]]:
+def _with_masked_vjp(eqn: JaxprEqn, subgradient: bool) -> Callable[..., Operands]:
     @jax.custom_vjp
-    def call(args: list[Any], known: Any) -> list[Any]:
+    def call(args: Operands, known: PyTree) -> Operands:
         return bind(eqn, args)
 
-    def forward(args: list[Any], known: Any) -> Any:
-        moving = [arg.perturbed and is_inexact(x) for arg, x in zip(args, eqn.invars, strict=True)]
+    def forward(args: list[Any], known: PyTree) -> tuple[Operands, PyTree]:
+        perturbed = [
+            arg.perturbed and is_inexact(x) for arg, x in zip(args, eqn.invars, strict=True)
+        ]
         values = [arg.value for arg in args]
-        results, pullback = vjp(eqn, values, moving)
-        seeds, fixed, steady = jax.custom_derivatives.custom_vjp_primal_tree_values(known)
-        # A residual is known to be fixed only if it is an operand, passed on as it is.
-        by_identity = dict(zip(map(id, values), fixed, strict=True))
-        fixed = [by_identity.get(id(leaf)) for leaf in jax.tree.leaves(pullback)]
+        results, pullback = vjp(eqn, values, perturbed)
+        seeds, independent, no_jump = jax.custom_derivatives.custom_vjp_primal_tree_values(known)
+        # A residual is known to be independent only if it is an operand, passed on as it is.
+        by_identity = dict(zip(map(id, values), independent, strict=True))
+        independent = [by_identity.get(id(leaf)) for leaf in jax.tree.leaves(pullback)]
         used = zip(seeds, chosen(results, inexact_results(eqn)), strict=True)
-        nans = [intersection(seed, jnp.isnan(x)).any() for seed, x in used if seed is not None]
+        nans = [marked(seed, jnp.isnan(x)).any() for seed, x in used if seed is not None]
         # Residuals hold arrays and structure only, so `ALL` and `None` stand for the flags.
-        flags = [ALL if flag else None for flag in moving]
-        return results, (pullback, seeds, fixed, steady, functools.reduce(union, nans, None), flags)
+        flags = [ALL if flag else None for flag in perturbed]
+        return results, (
+            pullback,
+            seeds,
+            independent,
+            no_jump,
+            functools.reduce(union, nans, None),
+            flags,
+        )
 
-    def backward(residuals: Any, cotangents: list[Any]) -> Any:
-        pullback, seeds, fixed, steady, doubt, moving = residuals
+    def backward(residuals: PyTree, cotangents: list[Any]) -> PyTree:
+        pullback, seeds, independent, no_jump, output_is_nan, perturbed = residuals
         pairs = chosen(list(zip(cotangents, eqn.outvars, strict=True)), inexact_results(eqn))
         filled = [zeros(var) if isinstance(ct, SymbolicZero) else ct for ct, var in pairs]
         closed = jax.make_jaxpr(lambda pullback, cts: pullback(cts))(pullback, filled)
-        setting = Setting([*fixed, *[None] * len(filled)], None, steady, subgradient)
-        results = run_backward(closed, jax.tree.leaves(pullback), filled, seeds, setting, doubt)
-        return spread(results, [flag is ALL for flag in moving]), None
+        context = Context([*independent, *[None] * len(filled)], None, no_jump, subgradient)
+        results = run_backward(
+            closed, jax.tree.leaves(pullback), filled, seeds, context, output_is_nan
+        )
+        return with_gaps(results, [flag is ALL for flag in perturbed]), None
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call
 
 
 def _trace(trace: Callable[..., Any], eqn: JaxprEqn, probe: Probe) -> tuple[tuple[bool, ...], Any]:
-    moving = probe.moving(eqn.invars)
-    if not any(moving):  # Only an outer derivative, which cannot be seen from here, may need it.
-        moving = [is_inexact(atom) for atom in eqn.invars]
+    perturbed = probe.perturbed(eqn.invars)
+    if not any(perturbed):  # Only an outer derivative, which cannot be seen from here, may need it.
+        perturbed = [is_inexact(atom) for atom in eqn.invars]
     try:
-        return tuple(moving), trace(tuple(moving))
+        return tuple(perturbed), trace(tuple(perturbed))
     except Exception as error:
-        # A rule may refuse an operand that `moving` overestimates. If JAX does differentiate
+        # A rule may refuse an operand that `perturbed` overestimates. If JAX does differentiate
         # that operand, the ordinary derivative raises the same error.
         raise NoRule from error
 
 
 def _plan(
-    eqn: JaxprEqn, probe: Probe, masks: list[Mask], found: Sequence[Mask], run: Callable[..., Any]
+    eqn: JaxprEqn, probe: Probe, masks: list[Mask], found: Sequence[Mask], run: ListFunction
 ) -> Plan:
     # An operand that the rule ignores gets no cotangent in the first place. It must stay
     # unguarded, because it may scale the derivative, and so count at second order.
@@ -144,14 +164,14 @@ def _plan(
 
 
 def _behind_the_value(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
-    """The elements from which the rule computes its value. A second derivative follows those."""
+    """The operand elements from which a rule computes its value, which a Hessian follows."""
     name = sub_jaxprs(eqn)[0].jaxpr.debug_info.func_src_info
     if name in _SEARCHING.get():
         return [None] * len(eqn.invars)
     token = _SEARCHING.set(_SEARCHING.get() | {name})
     try:
-        moving, closed = _trace(functools.partial(trace_primal, eqn), eqn, probe)
-        found = pull(Probe(closed, probe.values(eqn.invars), moving), masks)
+        perturbed, closed = _trace(functools.partial(trace_primal, eqn), eqn, probe)
+        found = pull(Probe(closed, probe.values(eqn.invars), perturbed), masks)
     finally:
         _SEARCHING.reset(token)
     # Where a partial mask has become `ALL`, an operation without a rule has lost track of it.

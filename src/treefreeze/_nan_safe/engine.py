@@ -1,4 +1,7 @@
-"""Carry masks backward through a program, then run it with guards."""
+"""Carrying masks backward through a jaxpr, and running it with *guards*.
+
+A guard is a `where` that keeps a value, and stops the gradient of its elements outside a mask.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -8,18 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._jaxpr.derivatives import borrow_slope
-from treefreeze._jaxpr.walk import (
-    Atom,
-    ClosedJaxpr,
-    bind,
-    evaluate,
-    is_inexact,
-    is_plain_array,
-    source_of,
-)
-from treefreeze._nan_safe.masks import ALL, Mask, complement, fit, is_partial, union
-from treefreeze._nan_safe.probe import NoRule, Probe, Setting
+from treefreeze._compat import ClosedJaxpr
+from treefreeze._jaxpr.atoms import Atom, is_inexact, is_plain_array
+from treefreeze._jaxpr.derivatives import with_tangent_of
+from treefreeze._jaxpr.walk import bind, evaluate, source_of
+from treefreeze._nan_safe.masks import ALL, Mask, complement, is_partial, reshaped_for, union
+from treefreeze._nan_safe.probe import Context, NoRule, Probe
+from treefreeze._types import Operand, Operands
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +56,15 @@ def rule(*names: str) -> Callable[[MaskRule], MaskRule]:
     return register
 
 
-def guarded(
+def run_masked(
     closed: ClosedJaxpr,
-    args: Sequence[Any],
-    moving: Sequence[bool],
+    args: Sequence[Operand],
+    perturbed: Sequence[bool],
     seeds: Sequence[Mask],
-    setting: Setting,
-) -> list[Any]:
+    context: Context,
+) -> Operands:
     """Run a program so that only what reaches the outputs marked by `seeds` is differentiated."""
-    return replay(Probe(closed, args, moving, setting), args, seeds)
+    return replay(Probe(closed, args, perturbed, context), args, seeds)
 
 
 def pull(probe: Probe, seeds: Sequence[Mask], *, tangents_only: bool = False) -> list[Mask]:
@@ -78,19 +76,19 @@ def pull(probe: Probe, seeds: Sequence[Mask], *, tangents_only: bool = False) ->
     return [masks.get(var) for var in probe.jaxpr.invars]
 
 
-def replay(probe: Probe, args: Sequence[Any], seeds: Sequence[Mask]) -> list[Any]:
+def replay(probe: Probe, args: Sequence[Operand], seeds: Sequence[Mask]) -> Operands:
     """Run the probed program for real, side effects included, with its guards in place."""
     _, plans = _plan_all(probe, probe.jaxpr.eqns, seeds)
 
     # A choice, and any value that one is made from, is computed once. Otherwise rounding could
     # make the masks disagree with the program.
-    def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        chosen = all(probe.has_computed(var) and not is_inexact(var) for var in eqn.outvars)
+    def step(eqn: JaxprEqn, operands: Operands) -> Sequence[Operand]:
+        chosen = all(var in probe.computed and not is_inexact(var) for var in eqn.outvars)
         if chosen and not eqn.effects:
             return probe.values(eqn.outvars)
         results = _run(eqn, plans[eqn], operands, [probe.is_tangent(atom) for atom in eqn.invars])
         return [
-            borrow_slope(probe[var], result)
+            with_tangent_of(probe[var], result)
             if is_inexact(var) and var in probe.consulted
             else result
             for var, result in zip(eqn.outvars, results, strict=True)
@@ -107,7 +105,7 @@ def _plan_all(
     def mark(atoms: Iterable[Atom], new: Iterable[Mask]) -> None:
         for atom, mask in zip(atoms, new, strict=True):
             if isinstance(atom, Var) and is_inexact(atom) and masks.get(atom) is not ALL:
-                masks[atom] = union(masks.get(atom), fit(mask, atom))
+                masks[atom] = union(masks.get(atom), reshaped_for(mask, atom))
 
     mark(probe.jaxpr.outvars, seeds)
     plans = {}
@@ -133,7 +131,7 @@ def _plan(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
         return ordinary
 
 
-def _run(eqn: JaxprEqn, plan: Plan, operands: list[Any], tangent: list[bool]) -> Sequence[Any]:
+def _run(eqn: JaxprEqn, plan: Plan, operands: Operands, tangent: list[bool]) -> Sequence[Operand]:
     masks = [
         mask if isinstance(atom, Var) and is_inexact(atom) else ALL
         for atom, mask in zip(eqn.invars, plan.masks, strict=True)
@@ -153,16 +151,17 @@ def _run(eqn: JaxprEqn, plan: Plan, operands: list[Any], tangent: list[bool]) ->
 
     # The stand-ins serve the derivative alone: a comparison may still read the true results.
     filled = [_fill(x, mask, plan.fill) for x, mask in zip(operands, masks, strict=True)]
-    lenders = bind(eqn, filled)
+    sources = bind(eqn, filled)
     if any(tangent):
-        return lenders
+        return sources
     return [
-        borrow_slope(value, lender) if is_inexact(var) else value
-        for var, value, lender in zip(eqn.outvars, bind(eqn, cut), lenders, strict=True)
+        with_tangent_of(value, source) if is_inexact(var) else value
+        for var, value, source in zip(eqn.outvars, bind(eqn, cut), sources, strict=True)
     ]
 
 
-def _cut(value: Any, mask: Mask, is_tangent: bool) -> Any:
+def _cut(value: Operand, mask: Mask, is_tangent: bool) -> Operand:
+    """Put a guard on an operand."""
     if mask is ALL:
         return value
     if mask is not None and jnp.shape(value) != mask.shape:
@@ -173,5 +172,5 @@ def _cut(value: Any, mask: Mask, is_tangent: bool) -> Any:
     return constant if mask is None else jnp.where(mask, value, constant)
 
 
-def _fill(value: Any, mask: Mask, fill: float) -> Any:
+def _fill(value: Operand, mask: Mask, fill: float) -> Operand:
     return jnp.where(mask, value, jnp.full_like(value, fill)) if is_partial(mask) else value

@@ -1,4 +1,7 @@
-"""What the text of a program says about the signs of its values, whatever its inputs."""
+"""What a jaxpr alone says of its values: their signs, and where a derivative may not be finite.
+
+The hazards decide only where a repair is worth its cost. No derivative is right or wrong by them.
+"""
 
 import enum
 import math
@@ -10,16 +13,17 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.primitives import PLAIN_CALLS
-from treefreeze._jaxpr.walk import (
+from treefreeze._jaxpr.atoms import (
     Atom,
     atom_shape,
+    aval_of,
     dot_axes,
-    inline_calls,
+    is_among,
     is_complex,
     is_inexact,
-    sub_jaxprs,
 )
+from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._jaxpr.walk import inline_calls, sub_jaxprs
 
 _COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient"})
 # Enough to follow a scale such as `1 / jnp.sqrt(width)`, and the divisor in `jnp.var`.
@@ -45,7 +49,7 @@ _HARMLESS = (
     | PLAIN_CALLS
 )
 _WIDE = 16
-_KEEP_ELEMENTS = (primitives.ELEMENTWISE | primitives.ROUTING) - {"cumsum", "reduce_sum"}
+_KEEP_ELEMENTS = (primitives.ARITHMETIC | primitives.ROUTING) - {"cumsum", "reduce_sum"}
 
 
 class Sign(enum.Flag):
@@ -74,7 +78,7 @@ class Signs:
                 self._fold(eqn)
                 self._signs[eqn.outvars[0]] = self._infer(eqn)
 
-    def number(self, atom: Atom) -> Any:
+    def number(self, atom: Atom) -> np.ndarray | None:
         """The one real number that fills an array, if it is computed from literals, or `None`."""
         if isinstance(atom, Var):
             return self._numbers.get(atom)
@@ -98,9 +102,10 @@ class Signs:
             return
         numbers = list(map(self.number, eqn.invars))
         if all(number is not None for number in numbers):
-            aval: Any = result.aval
             with np.errstate(all="ignore"):
-                self._numbers[result] = np.asarray(_ARITHMETIC[name](*numbers)).astype(aval.dtype)
+                self._numbers[result] = np.asarray(_ARITHMETIC[name](*numbers)).astype(
+                    aval_of(result).dtype
+                )
 
     def _infer(self, eqn: JaxprEqn) -> Sign:
         name, atoms = eqn.primitive.name, eqn.invars
@@ -153,7 +158,7 @@ class Hazard(enum.Flag):
     Attributes:
         SINGULAR: It is computed through an operation that has a singularity.
         INFINITE: Some of its elements are constant and infinite, like `log(dose)` at dose zero.
-        POLE: Such an element has made a slope infinite, as in `n * log(dose)`.
+        POLE: Such an element has made a derivative infinite, as in `n * log(dose)`.
         COMPUTED: It is more than a sum or a rearrangement of inputs.
         LAYER: It is a matrix product or a convolution, with perhaps something added.
         WIDE: It is such a layer, and each element of its operands goes into many of its own.
@@ -178,17 +183,17 @@ class Hazards:
     Args:
         jaxpr: The program.
         signs: The signs of its variables.
-        moving: The variables that are differentiated.
+        perturbed: The variables that are differentiated.
         singular: The inputs that may have been computed through a singularity.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, signs: Signs, moving: set[Var], singular: Sequence[Var]
+        self, jaxpr: Jaxpr, signs: Signs, perturbed: set[Var], singular: Sequence[Var]
     ) -> None:
-        self._signs, self._moving = signs, moving
-        inputs = [var for var in [*jaxpr.constvars, *jaxpr.invars] if var not in moving]
+        self._signs, self._perturbed = signs, perturbed
+        inputs = [var for var in [*jaxpr.constvars, *jaxpr.invars] if var not in perturbed]
         self._found = dict.fromkeys(filter(is_inexact, inputs), Hazard.INFINITE)
-        self._found |= {var: Hazard.SINGULAR for var in singular if var in moving}
+        self._found |= {var: Hazard.SINGULAR for var in singular if var in perturbed}
         for eqn in jaxpr.eqns:
             if results := list(filter(is_inexact, eqn.outvars)):
                 self._found |= dict.fromkeys(results, self._infer(eqn))
@@ -213,15 +218,17 @@ class Hazards:
     def is_activation(self, eqn: JaxprEqn) -> bool:
         """Whether an operation such as ReLU follows a wide layer with no singularity behind it.
 
-        Then what it discards is finite and has finite slopes. An infinite input to the layer would
-        give both signs among so many outputs, and so not be discarded.
+        Then what it discards is finite and has finite derivatives. An infinite input to the layer
+        would give both signs among so many outputs, and so not be discarded.
         """
-        moving = [atom for atom in eqn.invars if self._moves(atom)]
-        tame = (self._of(atom) & (Hazard.WIDE | Hazard.SINGULAR) == Hazard.WIDE for atom in moving)
-        return len(moving) == 1 and all(tame) and not self.is_singular(eqn)
+        perturbed = [atom for atom in eqn.invars if self._is_perturbed(atom)]
+        tame = (
+            self._of(atom) & (Hazard.WIDE | Hazard.SINGULAR) == Hazard.WIDE for atom in perturbed
+        )
+        return len(perturbed) == 1 and all(tame) and not self.is_singular(eqn)
 
-    def _moves(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and atom in self._moving
+    def _is_perturbed(self, atom: Atom) -> bool:
+        return is_among(atom, self._perturbed)
 
     def _wide(self, eqn: JaxprEqn) -> Hazard:
         """A wide layer stays one when it is rearranged, or a bias is added to it."""
@@ -246,10 +253,10 @@ class Hazards:
         name, before = eqn.primitive.name, Hazard.NONE
         for atom in eqn.invars:
             before |= self._of(atom)
-        moving = list(map(self._moves, eqn.invars))
+        perturbed = list(map(self._is_perturbed, eqn.invars))
         singular = self.is_singular(eqn)
         found = before & Hazard.SINGULAR | (Hazard.SINGULAR if singular else Hazard.NONE)
-        if not any(var in self._moving for var in eqn.outvars):
+        if not any(var in self._perturbed for var in eqn.outvars):
             could_be_infinite = singular or Hazard.INFINITE in before
             return Hazard.INFINITE if could_be_infinite else Hazard.NONE
         if name in primitives.LINEAR or name in primitives.ROUTING:
@@ -266,7 +273,7 @@ class Hazards:
         found |= before & (Hazard.INFINITE | Hazard.POLE)
         scales = name in ("mul", "div") and any(
             self.has(atom, Hazard.INFINITE) and other
-            for atom, other in zip(eqn.invars, moving[::-1], strict=True)
+            for atom, other in zip(eqn.invars, perturbed[::-1], strict=True)
         )
         pole = singular and (name == "pow" or name not in primitives.CUSPS)
         return found | Hazard.INFINITE | Hazard.POLE if pole or scales else found

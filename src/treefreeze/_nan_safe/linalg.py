@@ -1,15 +1,16 @@
 """Rules for contractions and linear algebra, whose derivatives mix the elements of an operand."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from treefreeze._compat import ClosedJaxpr
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.walk import atom_shape, close, dot_axes, split
+from treefreeze._jaxpr.atoms import atom_shape, dot_axes
+from treefreeze._jaxpr.walk import close, split_list
 from treefreeze._nan_safe.constants import constant_zero
 from treefreeze._nan_safe.custom import with_guarded_jvp
 from treefreeze._nan_safe.engine import Plan, pull, rule
@@ -26,13 +27,14 @@ from treefreeze._nan_safe.masks import (
     union,
 )
 from treefreeze._nan_safe.probe import NoRule, Probe
+from treefreeze._types import Operand
 
 
 @rule("dot_general")
 def _dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (mask,) = masks
     lanes: list[Mask] = [ALL, ALL]
-    if mask is not ALL:
+    if is_partial(mask):
         for side, axes in enumerate(dot_axes(eqn)):
             used = jnp.any(mask, [axis for axis in range(mask.ndim) if axis not in axes.values()])
             summed = eqn.params["dimension_numbers"][0][side]
@@ -64,7 +66,7 @@ def _ragged_dot(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     (mask,), numbers = masks, eqn.params["ragged_dot_dimension_numbers"]
     layout = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
     usual = jax.tree.leaves((layout, numbers.rhs_group_dimensions)) == [1, 1, 0, 0]
-    if mask is ALL or mask.ndim != 2 or not usual:
+    if not is_partial(mask) or mask.ndim != 2 or not usual:
         raise NoRule
     sizes = probe[eqn.invars[2]]
     before = jnp.cumsum(jnp.pad(mask, ((1, 0), (0, 0))), axis=0, dtype=jnp.int32)
@@ -87,14 +89,14 @@ def _convolution(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     mask = jnp.transpose(dense(masks[0], eqn.outvars[0]), result_axes)
 
     # The channels of a group share their fate, so one channel is enough to find the pixels in use.
-    def convolve(pixels: Any) -> Any:
+    def convolve(pixels: Operand) -> Operand:
         geometry = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
         kernel = jnp.ones((1, 1, *window), pixels.dtype)
         return jax.lax.conv_general_dilated(pixels, kernel, *(params[key] for key in geometry))
 
     grouped = mask.reshape(batch * groups, filters // groups, *mask.shape[2:]).any(1, keepdims=True)
     # Made from the mask, the example is sharded as it is.
-    lanes = by_batch([grouped], 1, grouped.ndim).astype(jnp.float32)
+    lanes = jnp.any(grouped, tuple(range(1, grouped.ndim)), keepdims=True).astype(jnp.float32)
     transpose = jax.linear_transpose(convolve, lanes * np.ones((1, 1, *image), np.float32))
     pixels = transpose(grouped.astype(jnp.float32))[0].reshape(batch, groups, *image) > 0.5
     pixels = jnp.repeat(pixels, channels // groups, axis=1)
@@ -153,14 +155,16 @@ def _linear_solve(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     jaxprs = eqn.params["jaxprs"]
     if all(mask is ALL for mask in masks) or jaxprs.vecmat is None:
         raise NoRule
-    parts = split(eqn.invars, *eqn.params["const_lengths"])
+    parts = split_list(eqn.invars, *eqn.params["const_lengths"])
     matrix, transposed, factors, transposed_factors, targets = parts
 
-    def through(jaxpr: Any, consts: list[Any], seeds: list[Mask]) -> list[list[Mask]]:
+    def through(
+        jaxpr: Jaxpr | ClosedJaxpr, consts: list[Var], seeds: list[Mask]
+    ) -> list[list[Mask]]:
         args = [*probe.values(consts), *[None] * len(targets)]
         inner = Probe(close(jaxpr), args, [False] * len(args))
         inner.require_linear()
-        return split(pull(inner, seeds), len(consts))
+        return split_list(pull(inner, seeds), len(consts))
 
     _, rows = through(jaxprs.solve, factors, masks)
     matrix_masks, columns = through(jaxprs.matvec, matrix, rows)

@@ -1,32 +1,36 @@
 """Which elements of an array matter: none, all, or those marked in a boolean array.
 
-The first two are known while tracing, so code that discards nothing gets no guards.
+The first two are known while tracing, so code that discards nothing is left as it is.
 """
 
-import dataclasses
+import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
+from jax.typing import DTypeLike
 
-from treefreeze._jaxpr.walk import Atom, atom_shape, bind, dot_axes, is_inexact
+from treefreeze._jaxpr.atoms import Atom, atom_shape, aval_of, dot_axes, is_inexact
+from treefreeze._jaxpr.walk import bind
+from treefreeze._types import Operand
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class All:
+class All(enum.Enum):
     """Every element. Like `None`, it is a pytree with no leaves and passes through `scan`."""
 
-
-ALL = All()
-Mask = Any  # None, ALL or a boolean array
+    ALL = enum.auto()
 
 
-def is_partial(mask: Mask) -> bool:
+ALL: Final = All.ALL
+Mask: TypeAlias = Operand | All | None
+
+
+def is_partial(mask: Mask) -> TypeGuard[Operand]:
     return mask is not None and mask is not ALL
 
 
@@ -42,26 +46,38 @@ def intersection(first: Mask, second: Mask) -> Mask:
     return second if second is None or first is ALL else first & second
 
 
-def zeros(atom: Atom, dtype: Any = None) -> Any:
+def marked(mask: Operand | All, flags: Operand) -> Operand:
+    """`intersection`, for two that are known to give an array."""
+    return flags if mask is ALL else mask & flags
+
+
+def zeros(atom: Atom, dtype: DTypeLike | None = None) -> Any:
     """Zeros with the shape and sharding of `atom`."""
-    aval: Any = atom.aval
+    aval = aval_of(atom)
     return ad.zeros_like_aval(aval if dtype is None else aval.update(dtype=dtype, weak_type=False))
 
 
-def dense(mask: Mask, atom: Atom) -> Any:
+def dense(mask: Mask, atom: Atom) -> Operand:
     """A mask as a boolean array with the shape of `atom`."""
-    if is_partial(mask):
-        return fit(mask, atom)
+    if is_partial(mask := reshaped_for(mask, atom)):
+        return mask
     return zeros(atom, bool) if mask is None else ~zeros(atom, bool)
 
 
-def indicator(mask: Mask, atom: Atom) -> Any:
+def dense_all(masks: Sequence[Mask], atoms: Sequence[Atom], exact: Mask = None) -> list[Mask]:
+    """Masks whose types are always the same, as a loop's carry and a `cond`'s branches need.
+
+    An atom that holds no floats gets the mask `exact`.
+    """
+    return [dense(m, x) if is_inexact(x) else exact for m, x in zip(masks, atoms, strict=True)]
+
+
+def indicator(mask: Mask, atom: Atom) -> Operand:
     """A mask as ones and zeros that can stand in for `atom`."""
-    aval: Any = atom.aval
-    return dense(mask, atom).astype(aval.dtype)
+    return dense(mask, atom).astype(aval_of(atom).dtype)
 
 
-def fit(mask: Mask, atom: Atom) -> Mask:
+def reshaped_for(mask: Mask, atom: Atom) -> Mask:
     """Give a mask the shape of `atom`: merge axes that it was broadcast along, and fill others."""
     shape = atom_shape(atom)
     if not is_partial(mask) or mask.shape == shape:
@@ -72,7 +88,7 @@ def fit(mask: Mask, atom: Atom) -> Mask:
     return jnp.any(mask, merged, keepdims=True) | zeros(atom, bool)
 
 
-def by_batch(masks: list[Mask], batch_rank: int, rank: int) -> Mask:
+def by_batch(masks: Sequence[Mask], batch_rank: int, rank: int) -> Mask:
     """Whether anything is marked in each entry of the leading axes, padded to `rank` axes."""
     lanes = None
     for mask in masks:
@@ -88,7 +104,7 @@ def complement(mask: Mask) -> Mask:
 
 
 def route(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    """The results of a linear equation that any marked element goes into.
+    """For a linear equation, masks of the result elements that any marked element goes into.
 
     Each inexact operand is given as a mask, and each index as its value.
     """
@@ -102,15 +118,15 @@ def route(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 
 def by_lane(eqn: JaxprEqn, side: int, mask: Mask) -> Mask:
-    """The results of a `dot_general` that read only marked elements of one operand."""
+    """A mask of the result elements of a `dot_general` that read only marked ones of an operand."""
     if not is_partial(mask):
         return mask
     places, rank = dot_axes(eqn)[side], len(atom_shape(eqn.outvars[0]))
-    lanes = jnp.all(fit(mask, eqn.invars[side]), eqn.params["dimension_numbers"][0][side])
+    lanes = jnp.all(dense(mask, eqn.invars[side]), eqn.params["dimension_numbers"][0][side])
     lanes = arrange(lanes, [places[axis] for axis in sorted(places)])
     return jnp.expand_dims(lanes, [axis for axis in range(rank) if axis not in places.values()])
 
 
-def arrange(array: Any, places: Sequence[int]) -> Any:
-    """Sort the axes of an array by the places where they belong."""
+def arrange(array: Any, places: Sequence[int]) -> Operand:
+    """Transpose an array so that its axes are in the order of their `places`."""
     return jnp.transpose(array, np.argsort(places).tolist())

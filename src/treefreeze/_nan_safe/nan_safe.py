@@ -8,19 +8,16 @@ import jax
 
 from treefreeze._calls.tracing import trace_call
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._jaxpr.derivatives import borrow_slope, jvp, with_jvp
-from treefreeze._jaxpr.walk import (
-    ClosedJaxpr,
-    evaluate,
-    has_side_effects,
-    is_inexact,
-    is_plain_array,
-)
+from treefreeze._compat import ClosedJaxpr
+from treefreeze._jaxpr.atoms import is_inexact, is_plain_array
+from treefreeze._jaxpr.derivatives import jvp, with_jvp, with_tangent_of
+from treefreeze._jaxpr.walk import evaluate, has_side_effects
 from treefreeze._nan_safe.constants import undifferentiated
-from treefreeze._nan_safe.engine import guarded
+from treefreeze._nan_safe.engine import run_masked
 from treefreeze._nan_safe.masks import ALL, Mask
-from treefreeze._nan_safe.probe import Probe, Setting, marked_name
+from treefreeze._nan_safe.probe import Context, Probe, marked_name
 from treefreeze._tree.leaves import is_traced
+from treefreeze._types import Operand, Operands
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -43,8 +40,8 @@ def nan_safe(fun: Any = None, *, has_aux: bool = False, subgradient: bool = Fals
     repeated eigenvalues whose vectors are unused, and `exp` that overflows under a reciprocal.
 
     Wherever `jax.grad` is finite the result is the same, and a singularity that does reach the
-    output stays non-finite. At a point where a `where` switches, the slope is that of the branch
-    taken.
+    output stays non-finite. At a point where a `where` switches, the derivative is that of the
+    branch taken.
 
     Wrap the whole loss: what happens outside `fun` is not seen. As under `jax.jit`, `fun` cannot
     use Python's `if` on the value of an array.
@@ -53,8 +50,8 @@ def nan_safe(fun: Any = None, *, has_aux: bool = False, subgradient: bool = Fals
         fun: A function of any pytrees. Leave it out to get a decorator.
         has_aux: Whether `fun` returns `(output, aux)`. A value that reaches only `aux` counts as
             discarded. Pass `has_aux` to the derivative transform as well.
-        subgradient: Whether a length (the root of a sum of squares) has slope 0 where it is zero,
-            as in `norm` of zeros or `std` of equal values. It has no true slope there.
+        subgradient: Whether a norm (the root of a sum of squares) has gradient 0 where it is zero,
+            as in `norm` of zeros or `std` of equal values. It has no true gradient there.
 
     Returns:
         A function with the arguments and values of `fun`, to pass to `jax.grad`, `filter_grad`,
@@ -87,30 +84,32 @@ class NanSafe(Wrapper):
 
 
 def run_repaired(
-    closed: ClosedJaxpr, args: list[Any], outputs: int, subgradient: bool = False
-) -> list[Any]:
+    closed: ClosedJaxpr, args: Operands, outputs: int, subgradient: bool = False
+) -> Operands:
     """Run a program, so that its first `outputs` results have repaired derivatives.
 
     The other results are auxiliary. They keep nothing alive, and have JAX's ordinary derivatives.
     """
 
-    def setting(fixed: list[Mask]) -> Setting:
-        return Setting(fixed, [False] * len(fixed), ALL, subgradient)
+    def context(independent: list[Mask]) -> Context:
+        return Context(independent, [False] * len(independent), ALL, subgradient)
 
     arrays = list(map(is_plain_array, closed.jaxpr.invars))
     if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(arrays):
-        # A custom derivative cannot hold every kind of effect, so these are guarded at once.
-        fixed = [
+        # A custom derivative cannot hold every kind of effect, so these are masked at once.
+        independent = [
             undifferentiated(x) if plain else None for x, plain in zip(args, arrays, strict=True)
         ]
-        return _guarded(closed, outputs, list(map(is_traced, args)), setting(fixed), args)
+        return _run_with_aux(
+            closed, outputs, list(map(is_traced, args)), context(independent), args
+        )
 
-    def differentiate(args: list[Any], tangents: list[Any], _: None) -> Any:
-        moving = [tangent is not None for tangent in tangents]
-        fixed = [
-            None if moves else undifferentiated(x) for x, moves in zip(args, moving, strict=True)
+    def differentiate(args: Operands, tangents: list[Operand | None], _: None) -> Any:
+        perturbed = [tangent is not None for tangent in tangents]
+        independent = [
+            None if flag else undifferentiated(x) for x, flag in zip(args, perturbed, strict=True)
         ]
-        run = functools.partial(_guarded, closed, outputs, moving, setting(fixed))
+        run = functools.partial(_run_with_aux, closed, outputs, perturbed, context(independent))
         if jax.debug_nans.value or jax.debug_infs.value:
             # A guard drops a NaN once it is made. These flags see only what leaves a `jit`.
             run = jax.jit(jax.checkpoint(run))
@@ -121,18 +120,21 @@ def run_repaired(
     return with_jvp(functools.partial(evaluate, closed), differentiate, args, name=name)
 
 
-def _guarded(
-    closed: ClosedJaxpr, outputs: int, moving: Sequence[bool], setting: Setting, args: list[Any]
-) -> list[Any]:
+def _run_with_aux(
+    closed: ClosedJaxpr, outputs: int, perturbed: Sequence[bool], context: Context, args: Operands
+) -> Operands:
+    """`run_masked`, where the results after the first `outputs` keep ordinary derivatives."""
     if not any(map(is_inexact, closed.jaxpr.outvars[outputs:])):
-        return guarded(closed, args, moving, [ALL] * len(closed.jaxpr.outvars), setting)
-    plain = Probe(closed, args, moving, detach=False)
+        return run_masked(closed, args, perturbed, [ALL] * len(closed.jaxpr.outvars), context)
+    plain = Probe(closed, args, perturbed, detach=False)
     atoms = plain.jaxpr.outvars
     aside = [
         i >= outputs and is_inexact(atom) and plain.knows(atom) for i, atom in enumerate(atoms)
     ]
-    results = guarded(closed, args, moving, [None if flag else ALL for flag in aside], setting)
+    results = run_masked(
+        closed, args, perturbed, [None if flag else ALL for flag in aside], context
+    )
     return [
-        borrow_slope(result, plain[atom]) if flag else result
+        with_tangent_of(result, plain[atom]) if flag else result
         for result, atom, flag in zip(results, atoms, aside, strict=True)
     ]

@@ -1,7 +1,12 @@
-"""The root of a sum of squares, whose slope at zero is undefined but bounded.
+"""The root of a sum of squares, whose gradient at zero is undefined but bounded.
 
 So a cotangent of exactly zero cancels it, as in `norm(x) ** 2`. The zeros that this passes back are
-ordinary ones: an infinite slope before the length, as in `norm(sqrt(x)) ** 2`, still makes a NaN.
+ordinary ones: an infinite derivative before the norm, as in `norm(sqrt(x)) ** 2`, still makes a
+NaN.
+
+That holds only where the program does not *jump*. At a jump, which JAX's derivative does not see, a
+cotangent can be zero at the point and far from zero beside it, as that of the root in `sign(x) *
+sqrt(x * x)` is. The switch of a `where` is no such jump: it gives the branch taken.
 """
 
 import contextlib
@@ -16,7 +21,8 @@ from jax.interpreters import ad, batching, mlir
 
 from treefreeze._compat import scan_layout
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.walk import Atom, bind, is_complex, is_inexact, split, sub_jaxprs
+from treefreeze._jaxpr.atoms import Atom, is_complex, is_inexact
+from treefreeze._jaxpr.walk import any_nested, bind, split_list, sub_jaxprs
 from treefreeze._nan_safe.constants import constant_zero, routed
 from treefreeze._nan_safe.hazards import Sign
 from treefreeze._nan_safe.masks import (
@@ -24,30 +30,31 @@ from treefreeze._nan_safe.masks import (
     Mask,
     by_lane,
     dense,
-    fit,
     intersection,
     is_partial,
+    reshaped_for,
     union,
 )
-from treefreeze._nan_safe.probe import NoRule, Probe, body_setting, loop_setting
+from treefreeze._nan_safe.probe import NoRule, Probe, body_context, loop_context
+from treefreeze._types import ListFunction, Operand, Operands
 
 _DEPTH = 24  # How many operations back from a root its squares are looked for.
 
 _ROUNDINGS = frozenset({"ceil", "floor", "rem", "round", "sign"})
 
 
-def _apply(x: Any, *, role: str) -> Any:
+def _apply(x: Operand, *, role: str) -> Operand:
     if role == "value":
         return x
     # Only a cotangent's zero means something. The tangent of the squares is always zero here.
     return jnp.where((x == 0) & (role == "cotangent"), x, jnp.full_like(x, jnp.nan))
 
 
-def _differentiate(tangent: Any, _: Any, *, role: str) -> Any:
+def _differentiate(tangent: Operand, _: Operand, *, role: str) -> Operand:
     return _root_of_zero.bind(tangent, role="tangent" if role == "value" else role)
 
 
-def _transpose(cotangent: Any, _: Any, *, role: str) -> list[Any]:
+def _transpose(cotangent: Operand, _: Any, *, role: str) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None]
     return [_root_of_zero.bind(cotangent, role="cotangent" if role == "tangent" else "tangent")]
@@ -63,59 +70,61 @@ batching.defvectorized(_root_of_zero)
 mlir.register_lowering(_root_of_zero, mlir.lower_fun(_apply, multiple_results=False))
 
 
-def zero_length_slopes(probe: Probe, atom: Atom) -> Mask:
-    """The elements of a value in a backward function that are the slope of a length at zero."""
-    slope = probe.maker(atom)
-    if slope is None or slope.primitive.name not in ("div", "mul"):
+def zero_norm_derivatives(probe: Probe, atom: Atom) -> Mask:
+    """The elements of a value in a backward function that are a norm's derivative at zero."""
+    factor = probe.maker(atom)
+    if factor is None or factor.primitive.name not in ("div", "mul"):
         return None
-    half, root = slope.invars[0], probe.maker(slope.invars[1])
+    half, root = factor.invars[0], probe.maker(factor.invars[1])
     if root is None or probe.signs.number(half) != 0.5:
         return None
     # JAX writes it as `0.5 / sqrt(squares)` or `0.5 * squares**-0.5`.
-    return _zero_lengths(root, probe, 0.5 if slope.primitive.name == "div" else -0.5)
+    return _zero_norms(root, probe, 0.5 if factor.primitive.name == "div" else -0.5)
 
 
-def across_zero_length(operands: list[Any], product: Any, zero: Any, subgradient: bool) -> Any:
-    """The `product` of a cotangent and a slope, which is that of a length at `zero`."""
+def product_at_zero_norm(
+    operands: Operands, product: Operand, zero: Operand, subgradient: bool
+) -> Operand:
+    """Repair the `product` of a cotangent and a norm's derivative, where that norm is `zero`."""
     cotangent = jnp.where(zero, operands[0], jnp.zeros_like(product))
-    if subgradient:  # This is zero and, like the length, has no derivative.
+    if subgradient:  # This is zero and, like the norm, has no derivative.
         infinite = jnp.where(zero, operands[1], jnp.ones_like(product))
         return jnp.where(zero, cotangent / infinite, product)
     return jnp.where(zero, _root_of_zero.bind(cotangent, role="cotangent"), product)
 
 
-def _zero_lengths(eqn: JaxprEqn, probe: Probe, power: float = 0.5) -> Mask:
+def _zero_norms(eqn: JaxprEqn, probe: Probe, power: float = 0.5) -> Mask:
     """Where an equation takes this power of a sum of squares that is zero."""
     name, squares = eqn.primitive.name, eqn.invars[:1]
     exponent = probe.signs.number(eqn.invars[1]) if name == "pow" else {"sqrt": 0.5}.get(name)
     if exponent != power or is_complex(eqn.outvars[0]) or not probe.hazards.is_singular(eqn):
         return None
-    wanted = probe.setting.continuous is not None and probe.moving(squares)[0]
-    return _flat(probe, squares[0]) if wanted and probe.knows(squares[0]) else None
+    wanted = probe.context.continuous is not None and probe.perturbed(squares)[0]
+    return _second_order_zeros(probe, squares[0]) if wanted and probe.knows(squares[0]) else None
 
 
-def norm_rule(eqn: JaxprEqn, probe: Probe) -> Callable[[list[Any]], list[Any]] | None:
-    """What takes the place of an equation that may be a length, or `None`."""
-    if (mask := _zero_lengths(eqn, probe)) is None:
+def norm_rule(eqn: JaxprEqn, probe: Probe) -> ListFunction | None:
+    """A function to run in place of an equation that may be a norm of zero, or `None`."""
+    if (mask := _zero_norms(eqn, probe)) is None:
         return None
     # Whatever goes into a plain sum of squares reaches the output only through its root.
     skipped = eqn.outvars if probe.signs.has(eqn.invars[0], Sign.SQUARES) else []
     if (mask := intersection(mask, continuous(probe, skipped=skipped))) is None:
         return None
-    zero, subgradient = dense(mask, eqn.outvars[0]), probe.setting.subgradient
+    zero, subgradient = dense(mask, eqn.outvars[0]), probe.context.subgradient
 
-    def run(operands: list[Any]) -> list[Any]:
+    def run(operands: Operands) -> Operands:
         squares, *exponent = operands
         one = jnp.ones_like(squares)
         (root,) = bind(eqn, [jnp.where(zero, one, squares), *exponent])
-        if subgradient:  # This has slope zero and, like the length, no second derivative.
+        if subgradient:  # This has derivative 0 and, like the norm, no second derivative.
             return [jnp.where(zero, jnp.where(zero, squares, one) ** 1.5, root)]
         return [jnp.where(zero, _root_of_zero.bind(squares, role="value"), root)]
 
     return run
 
 
-def _flat(probe: Probe, start: Atom) -> Mask:
+def _second_order_zeros(probe: Probe, start: Atom) -> Mask:
     """The elements that are zero, and grow no faster than the square of a change in the inputs."""
     known: dict[Var, Mask] = {}
 
@@ -123,17 +132,21 @@ def _flat(probe: Probe, start: Atom) -> Mask:
         nonzero = probe.signs.has(atom, Sign.POSITIVE) or probe.signs.number(atom)
         return None if nonzero else probe[atom] == 0
 
-    def flat(atom: Atom, depth: int) -> Mask:
+    def vanishing(atom: Atom, depth: int) -> Mask:
         eqn = probe.maker(atom)
         if probe.signs.has(atom, Sign.SQUARES):
             return zero(atom)
-        if not isinstance(atom, Var) or not probe.moving([atom])[0]:
+        if not isinstance(atom, Var) or not probe.perturbed([atom])[0]:
             return constant_zero(probe, atom)
         if atom not in known and eqn is not None and depth < _DEPTH:
             known[atom] = None
             with contextlib.suppress(NoRule):
-                mask = push(eqn, eqn.outvars.index(atom), functools.partial(flat, depth=depth + 1))
-                known[atom] = None if mask is None else intersection(fit(mask, atom), zero(atom))
+                mask = push(
+                    eqn, eqn.outvars.index(atom), functools.partial(vanishing, depth=depth + 1)
+                )
+                known[atom] = (
+                    None if mask is None else intersection(reshaped_for(mask, atom), zero(atom))
+                )
         return known.get(atom)
 
     def push(eqn: JaxprEqn, result: int, before: Callable[[Atom], Mask]) -> Mask:
@@ -155,64 +168,67 @@ def _flat(probe: Probe, start: Atom) -> Mask:
             return functools.reduce(intersection, map(before, atoms))
         return None
 
-    return flat(start, 0)
+    return vanishing(start, 0)
 
 
 def continuous(probe: Probe, around: JaxprEqn | None = None, skipped: Sequence[Var] = ()) -> Mask:
-    """Whether nothing jumps that reaches the outputs other than through `skipped`.
+    """Whether no jump reaches the outputs, other than through the variables in `skipped`.
 
-    The equation `around` answers for its own insides.
+    Jumps inside the equation `around` are left to the caller.
     """
     eqns = probe.ancestors(probe.jaxpr.outvars, lambda var: var not in skipped)
-    return _all_steady(probe, [eqn for eqn in eqns if eqn is not around])
+    return _all_continuous(probe, [eqn for eqn in eqns if eqn is not around])
 
 
 def continuous_behind(probe: Probe, atoms: Sequence[Atom]) -> Mask:
-    """Whether nothing jumps that one step of a backward function makes `atoms` from."""
+    """Whether no jump lies behind `atoms`, within one step of a backward function."""
     eqns = probe.ancestors(atoms, lambda _: True)
-    return _all_steady(probe, [eqn for eqn in eqns if not sub_jaxprs(eqn)])
+    return _all_continuous(probe, [eqn for eqn in eqns if not sub_jaxprs(eqn)])
 
 
-def rounds(eqn: JaxprEqn) -> bool:
+def has_rounding(eqn: JaxprEqn) -> bool:
     """Whether there is a `sign` or a rounding of floats anywhere in an equation."""
-    if eqn.primitive.name in _ROUNDINGS:
-        return is_inexact(eqn.outvars[0])
-    return any(rounds(inner) for body in sub_jaxprs(eqn) for inner in body.jaxpr.eqns)
+    return any_nested([eqn], lambda e: e.primitive.name in _ROUNDINGS and is_inexact(e.outvars[0]))
 
 
-def _all_steady(probe: Probe, eqns: Sequence[JaxprEqn]) -> Mask:
-    found = probe.setting.continuous
+def _all_continuous(probe: Probe, eqns: Sequence[JaxprEqn]) -> Mask:
+    found = probe.context.continuous
     for eqn in eqns:
         if found is not None and can_jump(eqn):
-            if eqn not in probe.steady:
-                probe.steady[eqn] = _is_steady(eqn, probe)
-            found = intersection(found, probe.steady[eqn])
+            if eqn not in probe.continuity:
+                probe.continuity[eqn] = _is_continuous(eqn, probe)
+            found = intersection(found, probe.continuity[eqn])
     return found
 
 
 def can_jump(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    if not any(map(is_inexact, eqn.outvars)):
-        return False
-    if name in _ROUNDINGS or (name == "convert_element_type" and not is_inexact(eqn.invars[0])):
-        return True
-    return any(can_jump(inner) for body in sub_jaxprs(eqn) for inner in body.jaxpr.eqns)
+    """Whether a float result may come from a rounding, or from a cast of integers or booleans."""
+
+    def gives_floats(eqn: JaxprEqn) -> bool:
+        return any(map(is_inexact, eqn.outvars))
+
+    def jumps(eqn: JaxprEqn) -> bool:
+        is_cast = eqn.primitive.name == "convert_element_type" and not is_inexact(eqn.invars[0])
+        return gives_floats(eqn) and (is_cast or eqn.primitive.name in _ROUNDINGS)
+
+    return any_nested([eqn], jumps, lambda eqn: sub_jaxprs(eqn) if gives_floats(eqn) else [])
 
 
-def _is_steady(eqn: JaxprEqn, probe: Probe) -> Mask:
-    """Whether every element of an equation's results stays as it is under a small change."""
-    fixed = functools.reduce(intersection, map(probe.fixed, eqn.invars), ALL)
-    if fixed is ALL:
+def _is_continuous(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """Whether an equation's results stay as they are under any small change of the inputs."""
+    independent = functools.reduce(intersection, map(probe.independent, eqn.invars), ALL)
+    if independent is ALL:
         return ALL
     try:
-        return union(fixed, _is_off_the_edge(eqn, probe))
+        return union(independent, _is_off_the_edge(eqn, probe))
     except NoRule:
-        return fixed
+        return independent
 
 
 def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """Whether an equation's operands are away from the values at which it jumps."""
     name, atoms = eqn.primitive.name, eqn.invars
-    if name in primitives.TESTS - {"is_finite"} and is_inexact(atoms[0]):
+    if name in primitives.COMPARISONS - {"is_finite"} and is_inexact(atoms[0]):
         return jnp.all(probe[atoms[0]] != probe[atoms[1]])
     if name in ("sign", "rem") and is_inexact(atoms[0]):
         return jnp.all(probe[eqn.outvars[0]] != 0)
@@ -220,28 +236,28 @@ def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
         return jnp.all(jnp.real(probe[atoms[0]]) % 1 != (0.5 if name == "round" else 0))
     if name in ("cond", "custom_jvp_call", "remat2"):
         atoms = atoms[1:] if name == "cond" else atoms
-        known = probe.values(atoms), probe.moving(atoms), body_setting(probe, atoms, ALL)
-        steady = [continuous(Probe(body, *known)) for body in sub_jaxprs(eqn)]
-        return functools.reduce(intersection, steady)
+        known = probe.values(atoms), probe.perturbed(atoms), body_context(probe, atoms, ALL)
+        no_jump = [continuous(Probe(body, *known)) for body in sub_jaxprs(eqn)]
+        return functools.reduce(intersection, no_jump)
     if name == "scan":
-        return _is_steady_at_every_step(eqn, probe)
+        return _is_continuous_at_every_step(eqn, probe)
     if any(map(is_inexact, atoms)):
         # At a tie, `argmax` and the like take one branch, and so do the choices of a solver.
-        return None if rounds(eqn) else ALL
+        return None if has_rounding(eqn) else ALL
     # Integers and booleans change only where the floats that they were made from cross an edge.
     makers = probe.ancestors(atoms, lambda var: not is_inexact(var))
-    edges = [_is_steady(each, probe) for each in makers if any(map(is_inexact, each.invars))]
+    edges = [_is_continuous(each, probe) for each in makers if any(map(is_inexact, each.invars))]
     return functools.reduce(intersection, edges, ALL)
 
 
-def _is_steady_at_every_step(eqn: JaxprEqn, probe: Probe) -> Mask:
+def _is_continuous_at_every_step(eqn: JaxprEqn, probe: Probe) -> Mask:
     (body,), layout = sub_jaxprs(eqn), scan_layout(eqn)
-    consts, start, xs = split(probe.values(eqn.invars), *layout)
-    setting = loop_setting(eqn, probe, eqn.invars, body, range(layout[0], sum(layout)), ALL)
+    consts, start, xs = split_list(probe.values(eqn.invars), *layout)
+    context = loop_context(eqn, probe, eqn.invars, body, range(layout[0], sum(layout)), ALL)
 
-    def step(carry: list[Any], x: list[Any]) -> Any:
-        inner = Probe(body, [*consts, *carry, *x], [False] * len(eqn.invars), setting)
+    def step(carry: Operands, x: Operands) -> Any:
+        inner = Probe(body, [*consts, *carry, *x], [False] * len(eqn.invars), context)
         return inner.values(inner.jaxpr.outvars[: len(carry)]), continuous(inner)
 
-    steady = jax.lax.scan(step, start, xs, eqn.params["length"], eqn.params["reverse"])[1]
-    return steady.all() if is_partial(steady) else steady
+    no_jump = jax.lax.scan(step, start, xs, eqn.params["length"], eqn.params["reverse"])[1]
+    return no_jump.all() if is_partial(no_jump) else no_jump

@@ -1,21 +1,20 @@
 """An exponential that overflows on its way into a reciprocal, as in `1 / (1 + exp(-x))`.
 
-Its cotangent is then zero and its slope infinite, and their true product is too small to represent.
-So the operations between the two get a finite slope wherever they overflow. A cotangent that is not
-finite, as from the logarithm of that sigmoid, still makes a NaN.
+Its cotangent is then zero and its derivative infinite, and their true product is too small to
+represent. So the operations between the two get a finite derivative wherever they overflow. A
+cotangent that is not finite, as from the logarithm of that sigmoid, still makes a NaN.
 """
-
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.derivatives import borrow_slope
-from treefreeze._jaxpr.walk import bind, is_complex, is_inexact
+from treefreeze._jaxpr.atoms import is_among, is_complex, is_inexact
+from treefreeze._jaxpr.derivatives import with_tangent_of
+from treefreeze._jaxpr.walk import bind
 from treefreeze._nan_safe.hazards import Signs
+from treefreeze._types import ListFunction, Operand, Operands
 
 _PASSING = primitives.ROUTING | {"add", "convert_element_type", "neg", "sub"}
 
@@ -35,7 +34,7 @@ def overflowing(jaxpr: Jaxpr, signs: Signs) -> set[JaxprEqn]:
     huge: set[Var] = set()
     found = set()
     for eqn in jaxpr.eqns:
-        fed = [i for i, atom in enumerate(eqn.invars) if isinstance(atom, Var) and atom in huge]
+        fed = [i for i, atom in enumerate(eqn.invars) if is_among(atom, huge)]
         grows = eqn.primitive.name in primitives.EXPONENTIALS or any(_carries(eqn, i) for i in fed)
         kept = grows and escaping.isdisjoint(eqn.outvars)
         huge.update(eqn.outvars if kept else [])
@@ -55,6 +54,7 @@ def _carries(eqn: JaxprEqn, operand: int) -> bool:
 
 
 def _absorbs(eqn: JaxprEqn, operand: int, signs: Signs) -> bool:
+    """Whether a huge operand gives a result of moderate size, as a divisor does."""
     name = eqn.primitive.name
     if name == "integer_pow":
         return eqn.params["y"] < 0
@@ -64,11 +64,11 @@ def _absorbs(eqn: JaxprEqn, operand: int, signs: Signs) -> bool:
     return name in primitives.SATURATING or (name == "div" and operand == 1)
 
 
-def with_finite_slope(eqn: JaxprEqn) -> Callable[[list[Any]], list[Any]]:
-    """What takes the place of one of the `overflowing` equations."""
+def with_finite_derivative(eqn: JaxprEqn) -> ListFunction:
+    """A function to run in place of one of the `overflowing` equations."""
     name = eqn.primitive.name
 
-    def run(operands: list[Any]) -> list[Any]:
+    def run(operands: Operands) -> Operands:
         values = list(map(jax.lax.stop_gradient, operands))
         (result,) = bind(eqn, values)
         overflowed = jnp.isinf(result)
@@ -77,12 +77,14 @@ def with_finite_slope(eqn: JaxprEqn) -> Callable[[list[Any]], list[Any]]:
         elif name in ("mul", "div"):
             operands, overflowed = _unless_cancelled(name, operands, values, overflowed)
         stand_ins = [_stand_in(x, overflowed) for x in operands]
-        return [borrow_slope(result, bind(eqn, stand_ins)[0])]
+        return [with_tangent_of(result, bind(eqn, stand_ins)[0])]
 
     return run
 
 
-def _unless_cancelled(name: str, operands: list[Any], values: list[Any], overflowed: Any) -> Any:
+def _unless_cancelled(
+    name: str, operands: Operands, values: Operands, overflowed: Operand
+) -> tuple[Operands, Operand]:
     """Keep the NaN where a tiny factor, or a huge numerator, might have undone the overflow."""
     limit = float(jnp.finfo(values[0].dtype).max) ** (1 / 3)
     left, right = (jnp.abs(value) for value in values)
@@ -91,18 +93,18 @@ def _unless_cancelled(name: str, operands: list[Any], values: list[Any], overflo
     else:
         cancels = [jnp.isinf(left) & (right > limit), jnp.isinf(right) & (left > limit)]
         overflowed &= right != 0
-    spoiled = [
-        borrow_slope(
+    poisoned = [
+        with_tangent_of(
             jnp.broadcast_to(x, mask.shape), x * jnp.where(mask, jnp.nan, 1).astype(x.dtype)
         )
         for x, mask in zip(map(jnp.asarray, operands), cancels, strict=True)
     ]
-    return spoiled, overflowed
+    return poisoned, overflowed
 
 
-def _stand_in(x: Any, mask: Any) -> Any:
+def _stand_in(x: Operand, mask: Operand) -> Operand:
     """`x` with its own derivatives, but with the value 1 where it is masked."""
     if not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
         return x
     x = jnp.where(mask, x, x)
-    return borrow_slope(jnp.where(mask, jnp.ones_like(x), x), x)
+    return with_tangent_of(jnp.where(mask, jnp.ones_like(x), x), x)

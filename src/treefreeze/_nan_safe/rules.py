@@ -2,32 +2,34 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.derivatives import spread, vjp
-from treefreeze._jaxpr.walk import atom_shape, bind, is_inexact
-from treefreeze._nan_safe.constants import settled
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact
+from treefreeze._jaxpr.derivatives import vjp, with_gaps
+from treefreeze._jaxpr.walk import bind
+from treefreeze._nan_safe.constants import constant_elements
 from treefreeze._nan_safe.engine import Plan, rule
 from treefreeze._nan_safe.masks import (
     ALL,
     Mask,
     by_batch,
     complement,
-    fit,
     indicator,
     intersection,
     is_partial,
+    marked,
+    reshaped_for,
     union,
     zeros,
 )
 from treefreeze._nan_safe.norms import norm_rule
-from treefreeze._nan_safe.overflow import with_finite_slope
+from treefreeze._nan_safe.overflow import with_finite_derivative
 from treefreeze._nan_safe.probe import NoRule, Probe
+from treefreeze._types import Operand, Operands
 
 
 @rule(*primitives.BARRIERS)
@@ -47,8 +49,8 @@ def _linear(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
 
 @rule(*primitives.NONLINEAR)
 def _nonlinear(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    constant = settled(eqn, probe)
-    run = with_finite_slope(eqn) if eqn in probe.overflowing else norm_rule(eqn, probe)
+    constant = constant_elements(eqn, probe)
+    run = with_finite_derivative(eqn) if eqn in probe.overflowing else norm_rule(eqn, probe)
     # The masks keep the result's shape, so an operand is broadcast before it is guarded. Otherwise
     # one discarded NaN would be summed into the derivative of a scalar.
     used = intersection(masks[0], complement(constant))
@@ -63,15 +65,15 @@ def _extremum(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     return Plan([intersection(masks[0], _wins(x, result)) for x in probe.values(eqn.invars)])
 
 
-def _without_losers(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _without_losers(eqn: JaxprEqn, operands: Operands) -> Operands:
     """JAX multiplies a loser's cotangent by zero, which is not enough if that is infinite."""
     values = jax.lax.stop_gradient(operands)
     (result,) = bind(eqn, values)
-    guarded = [
+    winners = [
         jnp.where(_wins(value, result), x, value) if isinstance(atom, Var) else x
         for atom, x, value in zip(eqn.invars, operands, values, strict=True)
     ]
-    return bind(eqn, guarded)
+    return bind(eqn, winners)
 
 
 @rule("reduce_max", "reduce_min")
@@ -80,7 +82,7 @@ def _reduce_extremum(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     return Plan([intersection(_unreduce(eqn, masks[0]), _wins(probe[eqn.invars[0]], result))])
 
 
-def _wins(operand: Any, result: Any) -> Any:
+def _wins(operand: Operand, result: Operand) -> Operand:
     """Both sides of a tie reach the result, and so does a NaN, which equals nothing."""
     return (operand == result) | jnp.isnan(result)
 
@@ -88,7 +90,7 @@ def _wins(operand: Any, result: Any) -> Any:
 def _unreduce(eqn: JaxprEqn, mask: Mask) -> Mask:
     if not is_partial(mask):
         return mask
-    return fit(jnp.expand_dims(mask, eqn.params["axes"]), eqn.invars[0])
+    return reshaped_for(jnp.expand_dims(mask, eqn.params["axes"]), eqn.invars[0])
 
 
 @rule("reduce_prod", "reduce_sum")
@@ -98,10 +100,10 @@ def _reduction(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
 
 @rule("cumlogsumexp", "cumprod")
 def _cumulative(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
-    if masks[0] is ALL:
+    if not is_partial(mask := masks[0]):
         return Plan([ALL])
     axis, reverse = eqn.params["axis"], eqn.params["reverse"]
-    return Plan([jax.lax.cummax(masks[0].astype(jnp.int8), axis, not reverse) > 0], fill=1.0)
+    return Plan([jax.lax.cummax(mask.astype(jnp.int8), axis, not reverse) > 0], fill=1.0)
 
 
 @rule("select_n")
@@ -137,7 +139,7 @@ def _contest(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     return Plan(with_surviving_nans(eqn, probe, masks, winners, elementwise=False))
 
 
-def _transpose(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) -> list[Mask]:
+def _transpose(eqn: JaxprEqn, operands: Operands, masks: list[Mask]) -> list[Mask]:
     """Send masks through the equation's own derivative, in which no two terms can cancel."""
     inexact = [is_inexact(atom) for atom in eqn.invars]
     pairs = zip(masks, eqn.outvars, strict=True)
@@ -146,7 +148,7 @@ def _transpose(eqn: JaxprEqn, operands: list[Any], masks: list[Mask]) -> list[Ma
         (counts,) = vjp(eqn, operands, inexact)[1](cotangents)
     except NotImplementedError as error:  # It has no derivative, which is fine for constants.
         raise NoRule from error
-    return spread([count != 0 for count in counts], inexact)
+    return with_gaps([count != 0 for count in counts], inexact)
 
 
 def with_surviving_nans(
@@ -157,7 +159,7 @@ def with_surviving_nans(
     A NaN loses every comparison, so a derivative that compares takes it for discarded.
     """
     survivors = [
-        intersection(mask, jnp.isnan(probe[var]))
+        marked(mask, jnp.isnan(probe[var]))
         for mask, var in zip(masks, eqn.outvars, strict=True)
         if mask is not None
     ]
@@ -166,6 +168,6 @@ def with_surviving_nans(
         if is_inexact(atom) and is_partial(found[i]):
             aligned = elementwise and all(s.shape == atom_shape(atom) for s in survivors)
             rank = len(atom_shape(atom)) if aligned else 0
-            nans = jnp.isnan(probe[atom]) & by_batch(survivors, rank, rank)
+            nans = intersection(jnp.isnan(probe[atom]), by_batch(survivors, rank, rank))
             found[i] = union(found[i], nans)
     return found

@@ -1,7 +1,13 @@
-"""Carrying an optimiser's state over to another selection, or to another optimiser."""
+"""Carrying an optimiser's state over to another selection, or to another optimiser.
+
+Adam divides its moments by a correction that depends on the step count. With fresh moments and
+the old count, newly unfrozen elements take steps up to five times too large; with the count reset,
+the old ones take steps too small. So what depends on the count is computed once for each *cohort*
+of elements that were unfrozen together.
+"""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +15,131 @@ import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._errors import listed, warn
-from treefreeze._optim.cohorts import Cohort, rebase, regroup
-from treefreeze._optim.compat import CLOCKS, COPIES, SELF_SCHEDULED
-from treefreeze._optim.slots import Content, Slot, step_counts
-from treefreeze._regions.picks import Pick, fingerprint, repack
+from treefreeze._jaxpr.replay import Replay
+from treefreeze._optim import compat
+from treefreeze._optim.slots import Slot, SlotKind, step_counts
+from treefreeze._regions.arrays import sharded_like
+from treefreeze._regions.picks import (
+    Pick,
+    Picks,
+    as_mask,
+    difference,
+    fingerprint,
+    intersection,
+    intersection_by_leaf,
+    repack,
+    take,
+    union,
+)
+from treefreeze._split.layout import Parameter
 from treefreeze._tree.leaves import on_host
+from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
 
-class Memory(NamedTuple):
-    """An optimiser's state, a slot for each of its leaves, and who is behind its counts."""
+class Cohort(NamedTuple):
+    """Elements that have taken fewer steps than the optimiser's counters say.
+
+    Attributes:
+        members: By position, what belongs to it of each leaf that has some.
+        lags: By how many steps, for the state that owns each counter.
+    """
+
+    members: Picks
+    lags: dict[str, int]
+
+
+def update_by_cohort(
+    optimize: ListFunction,
+    state: Operands,
+    cohorts: Sequence[Cohort],
+    slots: list[Slot],
+    parameters: list[Parameter],
+) -> Operands:
+    """`optimize(state)`, the updates and then the next state, under each cohort's own counts."""
+    if not cohorts:
+        return optimize(state)
+    counts = step_counts(slots)
+    results_of = collections.defaultdict(list)
+    for i, parameter in enumerate(parameters):
+        results_of[parameter.leaf.position].append((i, parameter, (parameter.pick,)))
+    for i, slot in enumerate(slots, len(parameters)):
+        if slot.kind is SlotKind.MOMENT and slot.parameter:
+            results_of[slot.parameter.leaf.position].append((i, slot.parameter, slot.picks))
+    changes = [
+        (
+            {i: state[i] - lags[owner] for owner, i in counts.items() if lags.get(owner)},
+            [i for position in members for i, _, _ in results_of[position]],
+        )
+        for members, lags in cohorts
+    ]
+    results, variants = Replay(optimize, state).variants(state, changes)
+    for (members, _), own in zip(cohorts, variants, strict=True):
+        for position, pick in members.items():
+            for i, parameter, picks in results_of[position]:
+                if pick is True:
+                    results[i] = own[i]
+                else:
+                    among = sharded_like(results[i], _among(pick, parameter, picks))
+                    results[i] = jnp.where(among, own[i], results[i])
+    return results
+
+
+def _among(members: Any, parameter: Parameter, picks: Sequence[Pick]) -> Operand:
+    """Which elements of a packed array are `members`."""
+    inside = as_mask(members)
+    if factoring := parameter.leaf.factoring:
+        # Whole matrices join a cohort, so the first element of each speaks for its factors.
+        first = (0,) * (len(members.shape) - factoring.stacked)
+        inside = inside[(..., *first, None, None)]
+    inside = jnp.broadcast_to(inside, parameter.full_shape)
+    for pick in picks:
+        inside = take(pick, inside)
+    return inside
+
+
+def _regroup(
+    cohorts: Sequence[Cohort], staying: Picks, trained: Picks, counts: dict[str, int], fresh: bool
+) -> list[Cohort]:
+    """Sort the `trained` elements into cohorts, oldest first, and merge those with equal lags.
+
+    Elements that are not `staying` are new. If `fresh` they start from a count of 0, and otherwise
+    from the optimiser's.
+    """
+    groups: dict[tuple[int, ...], Picks] = {}
+    left = dict(trained)
+
+    def enrol(members: Picks, lags: dict[str, int]) -> None:
+        # A count that has restarted is 0, and no lag can exceed that.
+        key = tuple(min(lags.get(owner, 0), count) for owner, count in counts.items())
+        for position in sorted(members.keys() & left.keys()):
+            if (joining := intersection(members[position], left[position])) is not False:
+                group = groups.setdefault(key, {})
+                group[position] = union(group.get(position, False), joining)
+                left[position] = difference(left[position], joining)
+
+    for members, lags in cohorts:
+        enrol(intersection_by_leaf(members, staying), lags)
+    if fresh:
+        enrol(staying, {})
+    enrol(dict(left), counts if fresh else {})
+    return [Cohort(groups[key], dict(zip(counts, key, strict=True))) for key in sorted(groups)]
+
+
+def _rebase(
+    cohorts: Sequence[Cohort], state: PyTree, slots: list[Slot]
+) -> tuple[PyTree, list[Cohort]]:
+    """Give the state the counts of the oldest cohort, so that this one needs no extra pass."""
+    oldest, *later = cohorts
+    leaves, treedef = jax.tree.flatten(state)
+    for owner, i in step_counts(slots).items():
+        if oldest.lags[owner]:
+            leaves[i] = leaves[i] - oldest.lags[owner]
+    later = [Cohort(m, {k: lag - oldest.lags[k] for k, lag in lags.items()}) for m, lags in later]
+    return treedef.unflatten(leaves), later
+
+
+class AnnotatedOptState(NamedTuple):
+    """An optimiser's state, with a slot that describes each of its leaves, and its cohorts."""
 
     state: Any
     slots: list[Slot]
@@ -25,17 +147,17 @@ class Memory(NamedTuple):
 
 
 def to_selection(
-    old: Memory, new: Memory, staying: Mapping[int, Pick], trained: Mapping[int, Pick], fresh: bool
-) -> Memory:
-    """`new`, a state from `init`, with what `old` knows of the elements that are `staying`."""
+    old: AnnotatedOptState, new: AnnotatedOptState, staying: Picks, trained: Picks, fresh: bool
+) -> AnnotatedOptState:
+    """Copy the moments of the `staying` elements from `old` into `new`, a state from `init`."""
     restarting = _warn_of_restarts([*old.slots, *new.slots])
-    restarting |= {slot.owner for slot in new.slots if slot.is_of_line_search}
+    restarting |= {slot.owner for slot in new.slots if compat.is_line_search(slot.owner_type)}
     known = dict(
         zip((s.key for s in old.slots), enumerate(jax.tree.leaves(old.state)), strict=True)
     )
 
-    def carried(slot: Slot, initial: Any) -> Any:
-        if slot.owner in restarting or slot.content is Content.DERIVED or slot.key not in known:
+    def carried(slot: Slot, initial: Operand) -> Operand:
+        if slot.owner in restarting or slot.kind is SlotKind.DERIVED or slot.key not in known:
             return initial
         i, value = known[slot.key]
         if slot.parameter is None:
@@ -51,13 +173,13 @@ def to_selection(
         fingerprint(staying.get(p, False)) != fingerprint(x) for p, x in trained.items()
     ):
         _warn_of_shared_scalars([s for s in new.slots if s.owner not in restarting])
-    cohorts = regroup(old.cohorts, staying, trained, counts, fresh)
-    state, cohorts = rebase(cohorts, treedef.unflatten(leaves), new.slots)
-    return Memory(state, new.slots, tuple(cohorts))
+    cohorts = _regroup(old.cohorts, staying, trained, counts, fresh)
+    state, cohorts = _rebase(cohorts, treedef.unflatten(leaves), new.slots)
+    return AnnotatedOptState(state, new.slots, tuple(cohorts))
 
 
 def _warn_of_restarts(slots: list[Slot]) -> set[str]:
-    odd = [slot for slot in slots if slot.content in (Content.SUMMARY, Content.UNKNOWN)]
+    odd = [slot for slot in slots if slot.kind in (SlotKind.SUMMARY, SlotKind.UNKNOWN)]
     if odd:
         warn(
             f"The optimiser's {listed(sorted({slot.owner_type for slot in odd}))} is not shaped "
@@ -69,14 +191,14 @@ def _warn_of_restarts(slots: list[Slot]) -> set[str]:
 
 def _warn_of_shared_scalars(slots: list[Slot]) -> None:
     counts = set(step_counts(slots).values())
-    with_moments = {slot.owner for slot in slots if slot.content is Content.MOMENT}
+    with_moments = {slot.owner for slot in slots if slot.kind is SlotKind.MOMENT}
     shared = {
         f"{slot.owner_type}.{slot.field}"
         for i, slot in enumerate(slots)
-        if slot.content is Content.SCALAR
+        if slot.kind is SlotKind.SCALAR
         and slot.owner in with_moments
-        and slot.owner_type not in CLOCKS
-        and (i not in counts or slot.owner_type in SELF_SCHEDULED)
+        and slot.owner_type not in compat.CLOCKS
+        and (i not in counts or slot.owner_type in compat.SELF_SCHEDULED)
     }
     if shared:
         warn(
@@ -87,8 +209,8 @@ def _warn_of_shared_scalars(slots: list[Slot]) -> None:
         )
 
 
-def to_optimizer(old: Memory, new: Memory) -> Memory:
-    """`new`, another optimiser's initial state, with each part of `old` that is like its own."""
+def to_optimizer(old: AnnotatedOptState, new: AnnotatedOptState) -> AnnotatedOptState:
+    """Copy into `new`, another optimiser's initial state, each state of `old` that matches one."""
     spare = collections.defaultdict(list)
     for owner, indices in _by_owner(old.slots).items():
         spare[_signature(old, indices)].append((owner, indices))
@@ -111,40 +233,40 @@ def to_optimizer(old: Memory, new: Memory) -> Memory:
         Cohort(members, {renamed[owner]: lag for owner, lag in lags.items() if owner in renamed})
         for members, lags in old.cohorts
     ]
-    return with_cohorts(Memory(treedef.unflatten(leaves), new.slots), cohorts)
+    return with_cohorts(AnnotatedOptState(treedef.unflatten(leaves), new.slots), cohorts)
 
 
-def copies_of_parameters(memory: Memory) -> list[str]:
+def copies_of_parameters(annotated: AnnotatedOptState) -> list[str]:
     """The names of the fields that go stale when the parameters are replaced."""
-    slots = (slot for slot in memory.slots if slot.parameter and slot.field in COPIES)
+    slots = (slot for slot in annotated.slots if slot.parameter and slot.field in compat.COPIES)
     return sorted({f"{slot.owner_type}.{slot.field}" for slot in slots})
 
 
-def with_cohorts(memory: Memory, cohorts: Sequence[Cohort]) -> Memory:
-    """The same state, with those `cohorts` that can still be behind its counts."""
-    leaves = jax.tree.leaves(memory.state)
-    counts = {owner: int(on_host(leaves[i])) for owner, i in step_counts(memory.slots).items()}
+def with_cohorts(annotated: AnnotatedOptState, cohorts: Sequence[Cohort]) -> AnnotatedOptState:
+    """The same state with these `cohorts`, their lags capped at its counts."""
+    leaves = jax.tree.leaves(annotated.state)
+    counts = {owner: int(on_host(leaves[i])) for owner, i in step_counts(annotated.slots).items()}
     cohorts = [
         Cohort(members, {owner: min(lags.get(owner, 0), n) for owner, n in counts.items()})
         for members, lags in cohorts
     ]
-    return memory._replace(cohorts=tuple(c for c in cohorts if any(c.lags.values())))
+    return annotated._replace(cohorts=tuple(c for c in cohorts if any(c.lags.values())))
 
 
 def _is_per_element(slot: Slot) -> bool:
-    return slot.content in (Content.MOMENT, Content.SUMMARY, Content.UNKNOWN)
+    return slot.kind in (SlotKind.MOMENT, SlotKind.SUMMARY, SlotKind.UNKNOWN)
 
 
 def _by_owner(slots: list[Slot]) -> dict[str, list[int]]:
     owned = collections.defaultdict(list)
     for i, slot in enumerate(slots):
-        if slot.content not in (Content.SETTING, Content.DERIVED):
+        if slot.kind not in (SlotKind.SETTING, SlotKind.DERIVED):
             owned[slot.owner].append(i)
     return owned
 
 
-def _signature(memory: Memory, indices: list[int]) -> tuple[Any, ...]:
-    leaves, slots = jax.tree.leaves(memory.state), memory.slots
+def _signature(annotated: AnnotatedOptState, indices: list[int]) -> Hashable:
+    leaves, slots = jax.tree.leaves(annotated.state), annotated.slots
     return slots[indices[0]].owner_type, *(
         (
             slots[i].key[1:],

@@ -1,4 +1,7 @@
-"""Calling any Optax optimiser on a tree with holes, with the extra arguments that it takes."""
+"""Calling any Optax optimiser, and every match on the names of its states and their fields.
+
+Optax has no other way to ask an optimiser what it needs, or what its state means.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,25 +10,32 @@ from typing import Any
 import jax
 import optax
 
-from treefreeze._tree.flatten import PyTree, children
+from treefreeze._tree.flatten import children
+from treefreeze._types import Operand, PyTree
 
 Optimizer = optax.GradientTransformation | optax.MultiSteps
 
-# The counts of these states only say when to act, which is the same for every element.
+# Any optimiser, once `with_extra_args` has wrapped it.
+Transformation = optax.GradientTransformationExtraArgs
+
+# These states count steps only to know when to act, which is the same for every element.
 CLOCKS = {"ApplyEvery", "MultiStepsState"}
 # Fields that hold what the optimiser was made with. The second is Muon's.
 SETTINGS = ("hyperparams", "ns_coeffs")
 
-# These read their learning rate's schedule from the count that corrects their moments.
+# These use one count both for the learning rate's schedule and for bias correction.
 SELF_SCHEDULED = {"MadgradState"}
-# The fields in which Optax's optimisers keep the first parameters, or a sequence of their own.
+# The fields in which Optax's optimisers keep the first parameters, or iterates of their own.
 COPIES = {"init_params", "init_particles", "params0", "x0", "z"}
+
+# The fields in which a state counts its steps.
+STEP_COUNTS = ("count", "t")
 
 # These have the same type of state, but mean different things by it.
 _ADAM_FAMILY = {"scale_by_adam", "scale_by_adamax", "scale_by_radam", "scale_by_yogi"}
 
 
-def with_extra_args(optimizer: Any) -> Any:
+def with_extra_args(optimizer: Any) -> Transformation:
     if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
         raise TypeError(
             f"Expected an Optax optimiser, such as optax.adam(1e-3), not {optimizer!r}."
@@ -33,7 +43,7 @@ def with_extra_args(optimizer: Any) -> Any:
     return optax.with_extra_args_support(optimizer)
 
 
-def state_types(state: Any) -> Iterator[str]:
+def state_types(state: PyTree) -> Iterator[str]:
     """The name of each named tuple or dataclass in an optimiser's state that is itself a state."""
     if type(state).__name__.endswith("State"):
         yield type(state).__name__
@@ -41,7 +51,17 @@ def state_types(state: Any) -> Iterator[str]:
         yield from state_types(child)
 
 
-def init(optimizer: Any, params: PyTree) -> Any:
+def is_line_search(state_type: str) -> bool:
+    """Such a state only remembers the last search, and may hold infinity."""
+    return "Linesearch" in state_type
+
+
+def is_projected(owner: str) -> bool:
+    """Whether the arrays under this state are in another basis, as GaLore's are."""
+    return "GaLoreState" in owner
+
+
+def init(optimizer: Transformation, params: PyTree) -> Any:
     state = _init_around_holes(optimizer, params)
     if "LookaheadState" in state_types(state):
         raise ValueError(
@@ -51,7 +71,7 @@ def init(optimizer: Any, params: PyTree) -> Any:
     return state
 
 
-def _init_around_holes(optimizer: Any, params: PyTree) -> Any:
+def _init_around_holes(optimizer: Transformation, params: PyTree) -> PyTree:
     try:
         return optimizer.init(params)
     except (TypeError, ValueError, AttributeError) as error:
@@ -65,7 +85,9 @@ def _init_around_holes(optimizer: Any, params: PyTree) -> Any:
         return state
 
 
-def update(optimizer: Any, grads: PyTree, state: Any, params: PyTree, **extras: Any) -> Any:
+def update(
+    optimizer: Transformation, grads: PyTree, state: PyTree, params: PyTree, **extras: Any
+) -> Any:
     """The leaves of the updates, and the next state."""
     if _needs_masked_holes(state):
         grads, params = _masked_holes(grads), params if params is None else _masked_holes(params)
@@ -73,8 +95,8 @@ def update(optimizer: Any, grads: PyTree, state: Any, params: PyTree, **extras: 
     return jax.tree.structure(grads).flatten_up_to(updates), state
 
 
-def _needs_masked_holes(state: Any) -> bool:
-    return "GaLoreState" in state_types(state)
+def _needs_masked_holes(state: PyTree) -> bool:
+    return any(map(is_projected, state_types(state)))
 
 
 def _masked_holes(tree: PyTree) -> PyTree:
@@ -85,14 +107,14 @@ def _masked_holes(tree: PyTree) -> PyTree:
 
 
 def extra_arguments(
-    optimizer: Any,
-    state: Any,
-    value: Any,
+    optimizer: Transformation,
+    state: PyTree,
+    value: Operand,
     grad: PyTree,
     value_fn: Callable[[PyTree], Any],
     grad_fn: Callable[[PyTree], PyTree],
 ) -> dict[str, Any]:
-    """What an optimiser may ask of the loss. SAM and the line searches refuse any other."""
+    """The extra arguments for this optimiser's `update`. SAM and line searches refuse others."""
     kinds = set(state_types(state))
     if "SAMState" in kinds:
         return {"grad_fn": lambda params, _: grad_fn(params)}
@@ -104,7 +126,8 @@ def extra_arguments(
     return {name: extra for name, extra in extras.items() if takes_any or name in taken}
 
 
-def describe_optimizer(optimizer: Any, opt_state: Any) -> dict[str, list[str]]:
+def describe_optimizer(optimizer: Transformation, opt_state: PyTree) -> dict[str, list[str]]:
+    """What a checkpoint records of an optimiser, to tell it from one of another kind."""
     kinds = set(state_types(opt_state)) - {"EmptyState"}
     return {"states": sorted(kinds), "makers": sorted(set(_makers(optimizer)) & _ADAM_FAMILY)}
 

@@ -10,28 +10,29 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from treefreeze._errors import SelectionError, listed, quoted, warn
+from treefreeze._errors import SelectionError, listed, quoted, quoted_list, warn
 from treefreeze._filters.updates import is_no_update
 from treefreeze._optim import compat
 from treefreeze._optim.compat import with_extra_args
 from treefreeze._optim.groups import initialising
 from treefreeze._regions.picks import Pick
-from treefreeze._regions.region import Block, Points, Region
+from treefreeze._regions.region import Block, Packed, Points, Region
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete, resolve_trainable
-from treefreeze._specs.selection import Selection, align, names_of, picks_of, shapes_of
-from treefreeze._split.halves import Packed
+from treefreeze._specs.selection import Selection
+from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout
-from treefreeze._split.split import Rest, combine, layout_of, split_picks
+from treefreeze._split.split import Rest, combine_split, layout_of, split_picks
 from treefreeze._tree.containers import nnx_variables, register_with_flax
-from treefreeze._tree.flatten import PyTree, TreeDef, replaced
+from treefreeze._tree.flatten import replaced
 from treefreeze._tree.leaves import as_strong_array, describe, is_key, is_numeric
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operand, Operands, PyTree, TreeDef
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Carried:
+class _StoredSelection:
     """A selection as a pytree, so that its indices pass through `jit` as arguments."""
 
     regions: tuple[Region, ...]
@@ -43,13 +44,11 @@ class _Carried:
     with_variables: TreeDef | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, selection: Selection, half: PyTree, state: PyTree) -> "_Carried":
-        picks = picks_of(selection)
+    def of(cls, selection: Selection, half: PyTree, state: PyTree) -> "_StoredSelection":
+        picks = selection._picks
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
-        return _from_examples(
-            regions, (names_of(selection), shapes_of(selection), wholes), half, state
-        )
+        return _from_examples(regions, (selection._names, selection._shapes, wholes), half, state)
 
     def __reduce__(self) -> Any:
         # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
@@ -66,7 +65,7 @@ class _Carried:
         """A tree like the model, and the pick for each of its leaves."""
         outline = Outline(tree)
         try:
-            picks, holes = align(self.selection(), outline.root, skip_new=True)
+            picks, holes = self.selection()._align(outline.root, skip_new=True)
         except SelectionError as error:
             problem = str(error).splitlines()[0]
             raise SelectionError(
@@ -75,7 +74,7 @@ class _Carried:
             ) from None
         if holes:
             raise SelectionError(
-                f"The {what} have None at {listed(list(map(quoted, holes)))}, which the optimiser "
+                f"The {what} have None at {quoted_list(holes)}, which the optimiser "
                 "trains.\n  Give filter_grad the same `trainable` and `frozen` as the optimiser."
             )
         return outline, picks
@@ -87,7 +86,7 @@ class _Carried:
         return self.structure.unflatten(map(as_strong_array, arrays))
 
     def as_first_made(self, state: PyTree) -> PyTree:
-        """The inner state, with the variables that `nnx.Optimizer` strips before each update."""
+        """The inner state, with the NNX variables put back that `nnx.Optimizer` strips."""
         structure = self.with_variables
         return state if structure is None else structure.unflatten(jax.tree.leaves(state))
 
@@ -95,23 +94,22 @@ class _Carried:
         return self.half(*self.align(gradient, "`grad` values"))
 
 
-def _from_examples(regions: Any, rest: tuple[Any, ...], half: PyTree, state: PyTree) -> _Carried:
+def _from_examples(
+    regions: tuple[Region, ...], rest: tuple[Any, ...], half: PyTree, state: PyTree
+) -> _StoredSelection:
     with_variables = jax.tree.structure(state) if nnx_variables(state) else None
-    return _Carried(regions, rest, jax.tree.structure(half), with_variables)
+    return _StoredSelection(regions, rest, jax.tree.structure(half), with_variables)
 
 
 class FilteredState(NamedTuple):
     """The state of `filter_optimizer`: the inner optimiser's, and what it trains."""
 
     inner_state: optax.OptState
-    trained: _Carried
+    trained: _StoredSelection
 
 
 def filter_optimizer(
-    optimizer: compat.Optimizer,
-    *,
-    trainable: SpecLike = True,
-    frozen: SpecLike = False,
+    optimizer: compat.Optimizer, *, trainable: SpecLike = True, frozen: SpecLike = False
 ) -> optax.GradientTransformationExtraArgs:
     """Make an Optax optimiser act on the trainable part of a model, and on nothing else.
 
@@ -151,7 +149,7 @@ def filter_optimizer(
 
     def init(params: PyTree) -> Any:
         nonlocal warned
-        register_with_flax(_Carried, Block, Points, Packed)
+        register_with_flax(_StoredSelection, Block, Points, Packed)
         outline = Outline(params)
         picks = concrete(outline, resolve_trainable(outline, trainable, frozen))
         half, rest = split_picks(outline, picks)
@@ -159,7 +157,7 @@ def filter_optimizer(
         warned = warned or _warn_of_narrow_leaves(layout)
         with initialising(layout, jax.tree.leaves(half)):
             state = compat.init(inner, half)
-        return FilteredState(state, _Carried.of(layout.selection(), half, state))
+        return FilteredState(state, _StoredSelection.of(layout.selection(), half, state))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
         if not isinstance(state, FilteredState):
@@ -202,12 +200,12 @@ def _warn_of_narrow_leaves(layout: Layout) -> bool:
 _latest: list[Any] = [lambda: None, None]
 
 
-def _note_updates(updates: PyTree, specs: Any) -> None:
+def _note_updates(updates: PyTree, specs: tuple[Spec, Spec]) -> None:
     if arrays := [leaf for leaf in jax.tree.leaves(updates) if isinstance(leaf, jax.Array)]:
         _latest[:] = weakref.ref(arrays[0]), specs
 
 
-def _warn_if_chained(grads: Outline, specs: Any) -> None:
+def _warn_if_chained(grads: Outline, specs: tuple[Spec, Spec]) -> None:
     reference, others = _latest
     given = reference()
     if given is not None and any(leaf is given for leaf in grads.leaves) and others != specs:
@@ -218,22 +216,26 @@ def _warn_if_chained(grads: Outline, specs: Any) -> None:
         )
 
 
-def _of_half(function: Callable[..., Any], rest: Rest, finish: Any) -> Callable[..., Any]:
+def _of_half(
+    function: Callable[..., Any], rest: Rest, finish: Callable[[PyTree], PyTree] | None
+) -> Callable[..., Any]:
+    """A function of the model, as one of the trainable half. `finish` is applied to its result."""
+
     # Optax reads the signature to decide which extra arguments to pass on.
     @functools.wraps(function)
     def of_half(selected: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         params = layout_of(rest).as_params(jax.tree.leaves(selected))
-        result = function(combine(params, rest), *args, **kwargs)
+        result = function(combine_split(params, rest), *args, **kwargs)
         return finish(result) if finish else result
 
     return of_half
 
 
-def _spread(steps: list[Any], grads: Outline, picks: list[Pick]) -> PyTree:
+def _spread(steps: Operands, grads: Outline, picks: list[Pick]) -> PyTree:
     """The inner optimiser's updates, in the structure and the shapes of the gradients."""
     remaining = iter(steps)
 
-    def spread(grad: Any, pick: Pick) -> Any:
+    def spread(grad: Any, pick: Pick) -> Operand:
         if pick is False:
             return _zero_update(grad)
         return next(remaining) if pick is True else pick.spread(next(remaining), like=grad)

@@ -1,4 +1,4 @@
-"""The model that the specs of `groups` speak of, found from the `params` that its `init` gets."""
+"""`groups`: a different optimiser for each part of a model."""
 
 import contextlib
 import contextvars
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from treefreeze._errors import SelectionError, listed, quoted
 from treefreeze._optim.compat import Optimizer, with_extra_args
@@ -18,31 +19,31 @@ from treefreeze._regions.picks import (
     Pick,
     difference,
     intersection,
+    nonempty,
     packed_shape,
     put,
     take,
     within,
 )
-from treefreeze._regions.region import Block, Points, Region
+from treefreeze._regions.region import Block, Packed, Points, Region
 from treefreeze._rules.low_rank import LowRank
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete, resolve_among
 from treefreeze._specs.spec import Spec
-from treefreeze._split.halves import Packed
 from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.split import Rest, layout_of
-from treefreeze._split.values import packed, plain_leaves
+from treefreeze._split.values import plain_leaves, take_sharded
 from treefreeze._tree.containers import register_with_flax
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.leaves import is_number, shape_of
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operand, Operands, PyTree
 
 # Optax gives `init` no other way to receive something from outside a chain.
 _SPLIT: contextvars.ContextVar[Any] = contextvars.ContextVar("split", default=None)
 
 
 @contextlib.contextmanager
-def initialising(layout: Layout, arrays: list[Any]) -> Iterator[None]:
+def initialising(layout: Layout, arrays: Operands) -> Iterator[None]:
     """Within this context, `groups` knows the split whose optimiser is being initialised."""
     token = _SPLIT.set((layout, arrays))
     try:
@@ -102,7 +103,7 @@ class View(NamedTuple):
 
 
 def _of_parameter(pick: Pick, parameter: Parameter) -> Pick:
-    """What stands in one array of `params` for `pick` of its leaf."""
+    """The part of one array of `params` that stands for `pick` of its leaf."""
     factoring = parameter.leaf.factoring
     if not (factoring and isinstance(pick, Region)):
         return pick
@@ -115,7 +116,7 @@ def _of_parameter(pick: Pick, parameter: Parameter) -> Pick:
 
 
 def view_of(params: PyTree, layout: Layout | None) -> View:
-    """The view for these `params`, from `layout` or else from the split being initialised."""
+    """The `View` of the model behind `params`, from `layout` or the split being initialised."""
     layout, arrays = (layout, None) if layout else _SPLIT.get() or (None, None)
     if layout is None:
         return _bare_view(params)
@@ -135,7 +136,7 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
             factors.setdefault(parameter.leaf.position, []).append(own)
     leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
     adaptable = layout.adaptable()
-    plain = (Outline(layout.structure.treedef.unflatten(leaves)), layout) if adaptable else None
+    plain = (Outline(layout.outline.treedef.unflatten(leaves)), layout) if adaptable else None
     # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
     for position in adaptable:
         leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
@@ -147,11 +148,11 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
         Member(number, starts[p.leaf.position] + (1 if p.factor == "up" else 0), p.pick)
         for number, p in parameters
     ]
-    return View(Outline(layout.structure.treedef.unflatten(leaves)), members, plain)
+    return View(Outline(layout.outline.treedef.unflatten(leaves)), members, plain)
 
 
 def _numbers(params: PyTree, layout: Layout) -> list[int]:
-    """Which of the split's arrays these are. Under `optax.masked` they are only some."""
+    """The index of each leaf of `params` in the whole split. `optax.masked` passes only some."""
     found = Outline(params)
     numbers: list[Any] = list(range(len(layout.parameters)))
     if len(found.leaves) != len(numbers):
@@ -169,9 +170,9 @@ def _numbers(params: PyTree, layout: Layout) -> list[int]:
 
 
 class _Unknown(jax.ShapeDtypeStruct):
-    """An array of which `params` holds a part, or a factor. To ask for its shape is an error."""
+    """Stands for a leaf of which `params` holds only a part. To ask for its shape is an error."""
 
-    def __init__(self, name: str, dtype: Any, ndim: int | None = None) -> None:
+    def __init__(self, name: str, dtype: DTypeLike, ndim: int | None = None) -> None:
         vars(self).update(name=name, known_dtype=dtype, known_ndim=ndim)
 
     def _refuse(self) -> NoReturn:
@@ -187,6 +188,7 @@ class _Unknown(jax.ShapeDtypeStruct):
 
 
 def _bare_view(params: PyTree) -> View:
+    """The `View` that can be had from `params` alone, without its `Rest`."""
     # Holes count as leaves, so that a group may name what is frozen.
     outline = Outline(params, lambda x: x is None or isinstance(x, Packed | LowRank))
 
@@ -238,7 +240,7 @@ class Membership:
         arrays, treedef = jax.tree.flatten(tree)
         own = iter(jax.tree.leaves(share))
 
-        def merged(pick: Pick, array: Any) -> Any:
+        def merged(pick: Pick, array: Operand) -> Operand:
             if isinstance(pick, Region):
                 return put(pick, array, next(own).astype(array.dtype))
             return next(own) if pick else array
@@ -257,7 +259,7 @@ def groups(
     optimizers: Mapping[Any, Optimizer | Any] | Sequence[tuple[SpecLike, Optimizer | Any]],
     rest: Rest | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Give each part of a model an optimiser of its own, such as another rate or no decay.
+    """Give each part of a model an optimiser of its own, as for another learning rate.
 
     Each trained element goes to the first group that selects it, so two groups may share an array.
     Specs speak of the model: a partly trained leaf has its own name, shape and axes, a low-rank
@@ -296,7 +298,7 @@ def groups(
     def init(params: PyTree) -> Any:
         register_with_flax(Membership, Block, Points, Packed, LowRank)
         memberships = _assign(specs, view_of(params, layout))
-        shares = (membership.share(params, packed) for membership in memberships)
+        shares = (membership.share(params, take_sharded) for membership in memberships)
         states = (inner.init(share) for inner, share in zip(inners, shares, strict=True))
         return GroupsState(tuple(states), memberships)
 
@@ -325,7 +327,7 @@ def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
             if taken is not False:
                 left[position] = difference(left[position], taken)
             picks.append(within(held, taken))
-        left = {position: pick for position, pick in left.items() if pick is not False}
+        left = nonempty(left)
         regions = tuple(pick.on_device() for pick in picks if isinstance(pick, Region))
         wholes = tuple(None if isinstance(pick, Region) else pick for pick in picks)
         memberships.append(Membership(regions, wholes, numbers))
@@ -343,7 +345,7 @@ def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
 
 
 def _for_share(members: Membership, params: PyTree, extras: dict[str, Any]) -> dict[str, Any]:
-    """Optax's extra arguments, as they are for one group while the others stand still."""
+    """Optax's extra arguments for one group, with the other groups' parameters held constant."""
 
     def of_share(function: Callable[..., Any], gives_gradient: bool) -> Callable[..., Any]:
         @functools.wraps(function)  # Optax reads the signature to decide what to pass on

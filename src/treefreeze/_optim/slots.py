@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import optax
 
 from treefreeze._optim import compat
-from treefreeze._optim.compat import CLOCKS, SETTINGS
 from treefreeze._optim.groups import GroupsState
 from treefreeze._regions.picks import Pick, packed_shape
-from treefreeze._split.halves import Packed
+from treefreeze._regions.region import Packed
 from treefreeze._split.layout import Layout, Parameter
-from treefreeze._tree.flatten import PyTree, children, key_value
+from treefreeze._tree.flatten import children, key_value
 from treefreeze._tree.leaves import is_array, is_inexact_array_like, is_numeric, shape_of
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operand, Operands, PyTree
 
 
-class Content(enum.Enum):
+class SlotKind(enum.Enum):
     """What one leaf of an optimiser's state holds."""
 
     MOMENT = "a value for each trained element of a parameter"
@@ -36,14 +36,14 @@ class Slot(NamedTuple):
     Attributes:
         owner: The name of the innermost state that holds it, such as `0.ScaleByAdamState`.
         field: Its name within the owner, such as `mu` or `count`.
-        content: What it holds.
+        kind: What it holds.
         parameter: The array of `params` that it is about, if any.
         picks: How to get its elements from that whole leaf: by each of these in turn.
     """
 
     owner: str
     field: str
-    content: Content
+    kind: SlotKind
     parameter: Parameter | None = None
     picks: tuple[Pick, ...] = ()
 
@@ -56,14 +56,11 @@ class Slot(NamedTuple):
     def owner_type(self) -> str:
         return self.owner.rpartition(".")[2] or "state"
 
-    @property
-    def is_of_line_search(self) -> bool:
-        """Such a slot only remembers the last search, and may hold infinity."""
-        return "Linesearch" in self.owner_type
 
-
-def slots_of(optimizer: Any, state: Any, layout: Layout, arrays: Sequence[Any]) -> list[Slot]:
-    """A slot for each leaf of `state`, in order. `arrays` are those of `params`."""
+def slots_of(
+    optimizer: compat.Transformation, state: PyTree, layout: Layout, arrays: Sequence[Operand]
+) -> list[Slot]:
+    """Describe each leaf of an optimiser's `state`, in order. `arrays` are those of `params`."""
     params = layout.as_params(arrays)
     if is_array(params):
         # Any array has the structure of a model that is one bare array, even a count. A node
@@ -74,11 +71,11 @@ def slots_of(optimizer: Any, state: Any, layout: Layout, arrays: Sequence[Any]) 
     return list(_Reader(layout.parameters, Outline(params)).walk(unmasked, "", "", {}))
 
 
-def _is_masked(node: Any) -> bool:
+def _is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _boxed_state(optimizer: Any, state: Any, array: Any) -> Any:
+def _boxed_state(optimizer: compat.Transformation, state: PyTree, array: Operand) -> PyTree:
     """`state` as it would be for `Packed(array)`, or `None` if the optimiser cannot say."""
     try:
         boxed = jax.eval_shape(lambda x: compat.init(optimizer, Packed(x)), array)
@@ -92,36 +89,37 @@ class _Reader(NamedTuple):
     parameters: list[Parameter]
     params: Outline
 
-    def walk(self, value: Any, owner: str, field: str, shares: Mapping[int, Any]) -> Iterator[Slot]:
-        """`shares` has, for each parameter, the picks by which enclosing groups took part of it."""
-        is_setting = field.partition(".")[0] in SETTINGS
+    def walk(
+        self, value: PyTree, owner: str, field: str, shares: Mapping[int, tuple[Pick, ...]]
+    ) -> Iterator[Slot]:
+        """The slots of `value`. `shares` has the picks that enclosing groups took of each array."""
+        is_setting = field.partition(".")[0] in compat.SETTINGS
         if isinstance(value, GroupsState):
             owner = _joined(owner, field, type(value).__name__)
             for i, (inner, members) in enumerate(zip(*value, strict=True)):
                 pairs = zip(members.numbers, members.picks(), strict=True)
                 own = {number: (*shares.get(number, ()), pick) for number, pick in pairs}
                 yield from self.walk(inner, owner, str(i), own)
-            yield from (Slot(owner, "", Content.DERIVED) for _ in jax.tree.leaves(value[1]))
+            yield from (Slot(owner, "", SlotKind.DERIVED) for _ in jax.tree.leaves(value[1]))
         elif not is_setting and (entries := self._by_parameter(value)):
             for number, entry in entries.items():
                 parameter = self.parameters[number]
                 picks, arrays = (parameter.pick, *shares.get(number, ())), jax.tree.leaves(entry)
-                # GaLore's arrays are in another basis, even where the shapes agree.
-                is_projected = "GaLoreState" in owner
-                content = Content.SUMMARY if is_projected else _content(arrays, parameter, picks)
-                yield from (Slot(owner, field, content, parameter, picks) for _ in arrays)
+                is_projected = compat.is_projected(owner)  # even where the shapes agree
+                kind = SlotKind.SUMMARY if is_projected else _kind_of(arrays, parameter, picks)
+                yield from (Slot(owner, field, kind, parameter, picks) for _ in arrays)
         elif (pairs := children(value)) is not None:
             if hasattr(value, "_fields"):
                 owner, field = _joined(owner, field, type(value).__name__), ""
             for key, child in pairs:
                 yield from self.walk(child, owner, _joined(field, str(key_value(key))), shares)
         elif is_setting:
-            yield Slot(owner, field, Content.SETTING)
+            yield Slot(owner, field, SlotKind.SETTING)
         else:
             is_unknown = bool(shape_of(value)) and is_inexact_array_like(value)
-            yield Slot(owner, field, Content.UNKNOWN if is_unknown else Content.SCALAR)
+            yield Slot(owner, field, SlotKind.UNKNOWN if is_unknown else SlotKind.SCALAR)
 
-    def _by_parameter(self, value: PyTree) -> dict[int, Any]:
+    def _by_parameter(self, value: PyTree) -> dict[int, Operand]:
         """If `value` has the structure of `params`, what it holds for each array of that."""
         if self.params.root.children is None and not shape_of(value):
             return {}
@@ -133,28 +131,28 @@ class _Reader(NamedTuple):
         return entries if all(is_numeric(x) or type(x) is list for x in entries.values()) else {}
 
 
-def _content(arrays: list[Any], parameter: Parameter, picks: tuple[Pick, ...]) -> Content:
+def _kind_of(arrays: Operands, parameter: Parameter, picks: tuple[Pick, ...]) -> SlotKind:
     shape = parameter.full_shape
     for pick in picks:
         shape = packed_shape(pick, shape)
     if all(jnp.result_type(array) == jnp.bool_ and not shape_of(array) for array in arrays):
-        return Content.DERIVED  # a flag about the last gradient, as `zero_nans` keeps
-    return Content.MOMENT if list(map(shape_of, arrays)) == [shape] else Content.SUMMARY
+        return SlotKind.DERIVED  # a flag about the last gradient, as `zero_nans` keeps
+    return SlotKind.MOMENT if list(map(shape_of, arrays)) == [shape] else SlotKind.SUMMARY
 
 
 def step_counts(slots: Sequence[Slot]) -> dict[str, int]:
-    """By owner, the index of each count that stands beside moments, as Adam's does.
+    """By owner, the index of each step counter that corrects moments, as Adam's does.
 
-    A count that stands alone is a schedule's.
+    A counter with no moments beside it is a schedule's.
     """
-    with_moments = {slot.owner for slot in slots if slot.content is Content.MOMENT}
+    with_moments = {slot.owner for slot in slots if slot.kind is SlotKind.MOMENT}
     return {
         slot.owner: i
         for i, slot in enumerate(slots)
-        if slot.content is Content.SCALAR
-        and slot.field in ("count", "t")
+        if slot.kind is SlotKind.SCALAR
+        and slot.field in compat.STEP_COUNTS
         and slot.owner in with_moments
-        and slot.owner_type not in CLOCKS
+        and slot.owner_type not in compat.CLOCKS
     }
 
 

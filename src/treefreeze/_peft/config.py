@@ -27,7 +27,7 @@ _IGNORED = {
 _MERGE = "merge it with PEFT's merge_and_unload, save that model, and read it with `load`"
 
 
-def _is_index(value: Any) -> bool:
+def _is_index(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
@@ -39,22 +39,22 @@ def _is_alpha(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e300
 
 
-def _is_regex(value: Any) -> bool:
+def _is_regex(value: object) -> bool:
     try:
         return isinstance(value, str) and bool(re.compile(f"({value})") and re.compile(value))
     except (re.error, OverflowError, RecursionError):
         return False
 
 
-def _is_list(value: Any, fits: Callable[[Any], bool]) -> bool:
+def _is_list(value: object, fits: Callable[[Any], bool]) -> bool:
     return isinstance(value, list) and all(map(fits, value))
 
 
-def _is_names(value: Any) -> bool:
+def _is_names(value: object) -> bool:
     return _is_list(value, lambda item: isinstance(item, str))
 
 
-def _is_table(value: Any, fits: Callable[[Any], bool]) -> bool:
+def _is_table(value: object, fits: Callable[[Any], bool]) -> bool:
     return isinstance(value, dict) and all(_is_regex(k) and fits(v) for k, v in value.items())
 
 
@@ -162,7 +162,7 @@ class Config:
         return next((tokens[name] for name in endings(module) if name in tokens), [])
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     text = json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 

@@ -1,12 +1,13 @@
 """PEFT's names for a model's modules, and for the tensors that it stores for each."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treefreeze._errors import quoted
+from treefreeze._files.names import cuts
 from treefreeze._tree.leaves import is_array, is_traced, on_host, shape_of
 from treefreeze._tree.outline import segments
 
@@ -70,7 +71,7 @@ def may_be_conv1d(name: str) -> bool:
 
 
 def has_conv1d(leaves: Mapping[str, Any]) -> bool:
-    """Whether a bias shows that those layers are as GPT-2's. StarCoder's have only their names."""
+    """Whether the biases' shapes show GPT-2's `Conv1D` layers. StarCoder has only the names."""
     for name in filter(may_be_conv1d, leaves):
         shape, bias = shape_of(leaves[name]) or (), leaves.get(f"{module_of(name)}.bias")
         if shape[1:] == shape_of(bias) != shape[:1]:
@@ -109,7 +110,7 @@ def same_values(left: Any, right: Any) -> bool:
 
 
 def one_sided(table: str) -> str:
-    """A sentence on an embedding that PEFT changes for the input alone."""
+    """The warning for a table that may be tied, which PEFT changes only as an embedding."""
     return (
         f"PEFT changes {quoted(table)} only where it embeds the input. This model has no output "
         "layer of its own, so if it also scores tokens with that table, the two will disagree."
@@ -137,7 +138,7 @@ class Prefixes(NamedTuple):
 
 
 def prefixes(stored: Collection[str], names: Collection[str]) -> Prefixes:
-    """The one difference by which each stored name has a leaf of its own. Otherwise none."""
+    """The prefixes under which each stored name finds its own leaf, if exactly one choice does."""
     missing = [name for name in stored if name not in names and not is_head(name)]
     if not missing:
         return Prefixes()
@@ -154,11 +155,6 @@ def prefixes(stored: Collection[str], names: Collection[str]) -> Prefixes:
     return fitting[0] if len(fitting) == 1 else Prefixes()
 
 
-def _heads(name: str) -> Iterator[str]:
-    """Each start of a name that ends in a dot, and leaves a module and its leaf."""
-    parts = name.split(".")
-    for end in range(1, len(parts) - 1):
-        # Without a layer's number, a name would mean another layer.
-        if parts[end - 1].isdecimal():
-            return
-        yield ".".join(parts[:end]) + "."
+def _heads(name: str) -> list[str]:
+    """Each prefix of a name that leaves a module and its leaf."""
+    return [head for head, tail in cuts(name) if head and "." in tail]

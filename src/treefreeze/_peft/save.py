@@ -15,12 +15,12 @@ from treefreeze._peft.modules import ROOT, dotted, endings, is_inside, module_of
 from treefreeze._regions.region import Block
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
-from treefreeze._split.layout import Layout, Trained
+from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.split import layout_of
 from treefreeze._split.values import trained_values
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.leaves import is_numeric, on_host
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operand, PyTree
 
 _USE_SAVE = "To keep it in a file of another kind, use `save`."
 
@@ -102,7 +102,7 @@ class _Adapter:
 
         by_position = {leaf.position: leaf for leaf in layout.trained}
         whole = {p: values[p] for p, x in by_position.items() if x.pick is True and not x.factoring}
-        firsts = [layout.structure.aliases.get(p, p) for p in range(len(layout.names))]
+        firsts = [layout.outline.first(p) for p in range(len(layout.names))]
         # Enough of the model for specs, and for all that is stored whole.
         leaves = [whole.get(first, layout.kept[first]) for first in firsts]
         names = [dotted(f"{prefix}.{name}") for name in layout.names]
@@ -167,14 +167,14 @@ class _Adapter:
                 )
 
     def _may_be_tied(self, name: str) -> bool:
-        """Whether this may be the output layer too. PEFT unties a module that it saves whole."""
+        """Whether a table may be the output layer too. PEFT unties one that it saves whole."""
         return name in self._tables and not any(map(modules.is_head, self._leaves))
 
     def _is_conv1d(self, name: str) -> bool:
         is_named = modules.may_be_conv1d(name) and np.ndim(self._leaves[name]) == 2
         return is_named and modules.has_conv1d(self._leaves)
 
-    def _add_factors(self, name: str, leaf: Trained, down: Any, up: Any) -> None:
+    def _add_factors(self, name: str, leaf: TrainedLeaf, down: Operand, up: Operand) -> None:
         factoring: Any = leaf.factoring
         module, shape, in_axes = module_of(name), self._leaves[name].shape, factoring.in_axes
         if factoring.stacked:

@@ -1,4 +1,4 @@
-"""Moving floats without touching their bits."""
+"""Moving array elements without changing their bits, and keeping arrays sharded as they were."""
 
 import contextlib
 import functools
@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from treefreeze._tree.leaves import is_traced
+from treefreeze._types import Operand
 
 
 def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[Array, "..."]:
@@ -25,19 +27,19 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
     return _move_as_integers(move, where, arrays)
 
 
-def integers_for(dtype: Any) -> Any:
+def integers_for(dtype: Any) -> np.dtype | None:
     """The dtype to move a narrow float as, or `None` for a dtype that is safe to move."""
     if jnp.issubdtype(dtype, jnp.floating) and (bits := jnp.finfo(dtype).bits) in (8, 16):
         return jnp.dtype(f"uint{bits}")
     return None
 
 
-def choose(mask: Bool[ArrayLike, "..."], chosen: Any, other: Any) -> Shaped[Array, "..."]:
+def choose(mask: Bool[ArrayLike, "..."], chosen: Operand, other: Operand) -> Shaped[Array, "..."]:
     """`jnp.where` that keeps bits, and the sharding of `other`."""
     return move_exactly(jnp.where, sharded_like(other, mask), sharded_like(other, chosen), other)
 
 
-def sharded_like(model: Any, array: Any) -> Any:
+def sharded_like(model: Operand, array: Any) -> Operand:
     """`array`, sharded as `model` is on Explicit mesh axes, where JAX does not do that itself."""
     own, wanted = jax.typeof(array), jax.typeof(model)
     if own.shape != wanted.shape or own.sharding.spec == wanted.sharding.spec:
@@ -49,8 +51,8 @@ def sharded_like(model: Any, array: Any) -> Any:
     return jax.device_put(array, model.sharding)
 
 
-def mesh_sharding(array: Any) -> Any:
-    """How an array is spread over a mesh, as far as is known. `None` if it is not."""
+def mesh_sharding(array: object) -> Any:
+    """The sharding of an array on a mesh, as far as it is known, or `None` if it is on none."""
     if not isinstance(array, jax.Array):
         return None
     sharding = jax.typeof(array).sharding
@@ -59,8 +61,8 @@ def mesh_sharding(array: Any) -> Any:
     return None if sharding.mesh.empty else array.sharding
 
 
-def laid_out(array: Any, sharding: Any) -> Any:
-    """`array`, spread as `mesh_sharding` said."""
+def with_sharding(array: Operand, sharding: NamedSharding | None) -> Operand:
+    """`array`, with a sharding that `mesh_sharding` gave."""
     if sharding is None:
         return array
     if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
@@ -70,7 +72,7 @@ def laid_out(array: Any, sharding: Any) -> Any:
     return jax.device_put(array, sharding)
 
 
-def as_vector(array: Any) -> Shaped[Array, " n"]:
+def as_vector(array: Operand) -> Shaped[Array, " n"]:
     """`jnp.ravel`. On Explicit mesh axes, JAX reshapes and joins only what is not sharded."""
     sharding = jax.typeof(array).sharding
     if any(sharding.spec):
@@ -78,7 +80,7 @@ def as_vector(array: Any) -> Shaped[Array, " n"]:
     return jnp.ravel(array)
 
 
-def _bitcast(array: Any, dtype: Any) -> Any:
+def _bitcast(array: Operand, dtype: Any) -> Operand:
     # XLA folds the bitcast of a constant as if it were row-major, which a gathered one may not be.
     # A vector has only one layout, but to flatten a sharded array would send it between devices.
     sharding = jax.typeof(array).sharding
@@ -88,23 +90,23 @@ def _bitcast(array: Any, dtype: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Any, ...]) -> Any:
+def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Operand, ...]) -> Operand:
     dtype = arrays[0].dtype
     integers = integers_for(dtype)
     return _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
 
 
 @_move_as_integers.defjvp
-def _move_tangents(move: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _move_tangents(move: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _move_as_integers(move, *primals), move(primals[0], *tangents[1])
 
 
-def is_split(sharding: NamedSharding) -> bool:
+def is_sharded(sharding: NamedSharding) -> bool:
     """Whether a sharding spreads any axis over devices. A type records only Explicit mesh axes."""
     return any(names is not None for names in sharding.spec)
 
 
-def on_mesh_of(array: Any) -> Any:
+def on_mesh_of(array: Operand) -> contextlib.AbstractContextManager[Any]:
     """A context in which new arrays are on the same mesh as this one."""
     # The user need not have set a mesh, and one program can switch it between Explicit and Auto.
     mesh = jax.typeof(array).sharding.mesh

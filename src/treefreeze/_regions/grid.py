@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Integer
 
 from treefreeze._regions.region import Block, Points, Region
-from treefreeze._tree.leaves import Shape
+from treefreeze._types import Shape
 
 _NO_MARKS = np.zeros(0, np.intp)
 
@@ -100,7 +100,7 @@ class Grid:
             return np.delete(np.arange(self.shape[axis]), marks[~used[: len(marks)]])
         return marks[used[: len(marks)]]
 
-    def _cells_at(self, lines: Sequence[Any]) -> Bool[np.ndarray, "..."]:
+    def _cells_at(self, lines: Sequence[np.ndarray]) -> Bool[np.ndarray, "..."]:
         """The mask at the product of one line of indices for each axis."""
         cells = self.cells
         for axis, (marks, line) in enumerate(zip(self.marks, lines, strict=True)):
@@ -108,7 +108,7 @@ class Grid:
             cells = cells.take(own, axis)
         return cells
 
-    def _cells_for(self, marks: Sequence[Any]) -> Bool[np.ndarray, "..."]:
+    def _cells_for(self, marks: Sequence[np.ndarray]) -> Bool[np.ndarray, "..."]:
         """The cells that this mask would have with more marks."""
         pairs = zip(marks, self.shape, strict=True)
         return self._cells_at([np.append(m, -1) if len(m) < n else m for m, n in pairs])

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Integer
 
 from treefreeze._regions.grid import Grid
 from treefreeze._regions.region import Block, Points, Region
-from treefreeze._tree.leaves import Shape, committed_sharding, is_traced, on_host
+from treefreeze._tree.leaves import committed_sharding, is_traced, on_host
+from treefreeze._types import Operand, Shape
 
 # The whole leaf, none of it, or a part.
 Pick = bool | Region
@@ -20,6 +21,9 @@ Pick = bool | Region
 TracedPick = Pick | Bool[Array, "..."]
 # While a spec is worked out, parts stay grids, which are cheaper to combine.
 Draft = TracedPick | Grid
+
+# By the position of their leaf. One that is missing has nothing picked.
+Picks = dict[int, Pick]
 
 
 def negate(draft: Draft) -> Draft:
@@ -36,13 +40,14 @@ def either(left: Draft, right: Draft) -> Draft:
     return _merge(left, right, operator.or_, neutral=False)
 
 
-def settle(draft: Draft) -> TracedPick:
+def to_region(draft: Draft) -> TracedPick:
+    """A finished pick: a grid becomes a region or a bool, and anything else stays as it is."""
     return draft.to_region() if isinstance(draft, Grid) else draft
 
 
 def as_mask(draft: Draft) -> Bool[Array, "..."]:
     """A boolean array that broadcasts to the leaf."""
-    pick = settle(draft)
+    pick = to_region(draft)
     return pick.mask() if isinstance(pick, Region) else jnp.asarray(pick)
 
 
@@ -51,7 +56,7 @@ def take(pick: TracedPick, array: Any) -> Any:
     return pick.take(array) if isinstance(pick, Region) else array
 
 
-def put(pick: TracedPick, array: Any, values: Any) -> Any:
+def put(pick: TracedPick, array: Operand, values: Any) -> Any:
     """The array, with `values` in place of what `take` gives."""
     return pick.put(array, values) if isinstance(pick, Region) else values
 
@@ -62,15 +67,31 @@ def packed_shape(pick: Pick, shape: Shape) -> Shape:
 
 
 def intersection(left: Pick, right: Pick) -> Any:
-    return settle(both(left, right))
+    return to_region(both(left, right))
 
 
 def union(left: Pick, right: Pick) -> Any:
-    return settle(either(left, right))
+    return to_region(either(left, right))
 
 
 def difference(left: Pick, right: Pick) -> Any:
-    return settle(both(left, negate(right)))
+    return to_region(both(left, negate(right)))
+
+
+def nonempty(picks: Picks) -> Picks:
+    return {position: pick for position, pick in picks.items() if pick is not False}
+
+
+def intersection_by_leaf(left: Picks, right: Picks) -> Picks:
+    return nonempty({p: intersection(pick, right.get(p, False)) for p, pick in left.items()})
+
+
+def union_by_leaf(left: Picks, right: Picks) -> Picks:
+    return left | {p: union(left.get(p, False), pick) for p, pick in right.items()}
+
+
+def difference_by_leaf(left: Picks, right: Picks) -> Picks:
+    return nonempty({p: difference(pick, right.get(p, False)) for p, pick in left.items()})
 
 
 def flat_indices(pick: Pick, shape: Shape) -> Integer[np.ndarray, " n"]:
@@ -78,8 +99,7 @@ def flat_indices(pick: Pick, shape: Shape) -> Integer[np.ndarray, " n"]:
     if isinstance(pick, Points):
         return np.asarray(pick.flat, np.intp)
     if isinstance(pick, Block):
-        lines = (np.arange(n) if at is None else at for n, at in zip(shape, pick.axes, strict=True))
-        return np.ravel(np.ravel_multi_index(np.ix_(*lines), shape))
+        return np.ravel(np.ravel_multi_index(np.ix_(*map(pick.indices, range(len(shape)))), shape))
     return np.arange(math.prod(shape) if pick else 0)
 
 
@@ -91,24 +111,17 @@ def from_flat_indices(indices: Integer[np.ndarray, " n"], shape: Shape) -> Pick:
 
 
 def within(outer: Pick, inner: Pick) -> Pick:
-    """Where the elements of `inner`, which are all in `outer`, stand in its packed form."""
+    """The elements of `inner`, which must all be in `outer`, as a pick of `outer`'s packed form."""
     if not isinstance(outer, Region) or not isinstance(inner, Region):
         return inner
-    return _region_within(outer.on_host(), inner.on_host())
-
-
-def _region_within(outer: Region, inner: Region) -> Pick:
     if isinstance(outer, Block) and isinstance(inner, Block):
-        lines = (
-            np.arange(n) if own is None else own if all_ is None else np.searchsorted(all_, own)
-            for n, all_, own in zip(outer.packed_shape, outer.axes, inner.axes, strict=True)
-        )
-        return Grid.from_index(outer.packed_shape, np.ix_(*lines)).to_region()
+        block = inner.on_host().within(outer.on_host())
+        return block.is_whole or block
     places = np.searchsorted(flat_indices(outer, outer.shape), flat_indices(inner, inner.shape))
     return from_flat_indices(places, outer.packed_shape)
 
 
-def fingerprint(pick: Pick) -> Any:
+def fingerprint(pick: Pick) -> Hashable:
     """A hashable value that is equal for picks of the same elements."""
     if isinstance(pick, bool):
         return pick
@@ -133,7 +146,9 @@ def _as_grid(draft: Any) -> Grid:
     return draft if isinstance(draft, Grid) else Grid.from_region(draft)
 
 
-def repack(shape: Shape, was: Sequence[Pick], old: Any, now: Sequence[Pick], new: Any) -> Any:
+def repack(
+    shape: Shape, was: Sequence[Pick], old: Operand, now: Sequence[Pick], new: Operand
+) -> Operand:
     """`new`, with the values of `old` at each element that both hold.
 
     Each was packed from an array of `shape`, by its picks in turn. The work is done in NumPy, which

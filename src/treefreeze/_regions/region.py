@@ -1,9 +1,10 @@
-"""Regions: some but not all of an array's elements, with a packed form."""
+"""Regions: some of an array's elements, with a packed form."""
 
 import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,10 +15,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Inexact, Integer, Shaped
 
 from treefreeze._regions.arrays import choose, move_exactly, sharded_like
-from treefreeze._tree.leaves import NUMPY, Shape, is_too_wide, is_traced
+from treefreeze._tree.leaves import NUMPY, is_too_wide, is_traced
+from treefreeze._types import NDArray, Operand, Shape
 
 # Below this share of the array, a scatter is quicker than reading a whole map.
 _DENSE = 0.25
+
+
+# Ascending indices along one axis of a block: a NumPy or JAX array, or `None` for all of them.
+Line = Any
+# The parameters of JAX's equations hold integers of both kinds.
+Axis = int | np.integer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,8 +93,8 @@ class Region(abc.ABC):
             return move_exactly(functools.partial(_update_slice, spans), None, array, values)
         return _put(self, array, values)
 
-    def spread(self, values: Any, like: Any) -> Shaped[Array, "..."]:
-        """Packed `values` in their places, among zeros that are laid out as `like` is."""
+    def spread(self, values: Operand, like: Operand) -> Shaped[Array, "..."]:
+        """A full-size array, sharded as `like` is, of zeros with `values` in the region."""
         return self.put(sharded_like(like, jnp.zeros_like(like, values.dtype)), values)
 
     def _is_traced(self) -> bool:
@@ -103,11 +111,68 @@ class Region(abc.ABC):
 class Block(Region):
     """Whole rows, columns or layers: a product of index sets. Packing keeps the array's rank.
 
+    The methods that give another block need NumPy indices, and may give all of the array or none.
+    Such a block is not a pick: read and write it with `_combined/blocks.py`.
+
     Attributes:
         axes: For each axis its ascending indices, or `None` for all of them.
     """
 
-    axes: tuple[Any, ...]
+    axes: tuple[Line, ...]
+
+    @classmethod
+    def of(cls, shape: Shape, lines: Iterable[Line] | None = None) -> "Block":
+        """The block with these indices along each axis. By default it is the whole array."""
+        pairs = zip([None] * len(shape) if lines is None else lines, shape, strict=True)
+        return cls(tuple(shape), tuple(_simplest(line, length) for line, length in pairs))
+
+    @classmethod
+    def around(cls, blocks: Iterable["Block"]) -> "Block":
+        """The smallest block that holds all of `blocks`."""
+        return functools.reduce(lambda a, b: cls.of(a.shape, map(_union, a.axes, b.axes)), blocks)
+
+    @property
+    def cut_axes(self) -> list[int]:
+        """The axes of which it has only some indices."""
+        return [axis for axis, line in enumerate(self.axes) if line is not None]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.cut_axes
+
+    def indices(self, axis: Axis) -> Line:
+        """The indices along `axis`, spelt out even if they are all of it."""
+        return np.arange(self.shape[axis]) if self.axes[axis] is None else self.axes[axis]
+
+    def widened(self, axes: Iterable[Axis]) -> "Block":
+        """This block, with all of each of `axes`."""
+        axes = set(axes)
+        return self.of(
+            self.shape, (None if a in axes else line for a, line in enumerate(self.axes))
+        )
+
+    def moved(self, shape: Shape, sources: Mapping[Any, Axis]) -> "Block":
+        """The block of another array, whose axis `a` is this array's axis `sources[a]`."""
+        lines = (self.axes[sources[a]] if a in sources else None for a in range(len(shape)))
+        return self.of(shape, lines)
+
+    def aligned(self, shape: Shape) -> "Block":
+        """The block of an array that broadcasts to this one, or that this one broadcasts to."""
+        pairs = enumerate(zip(shape, self.shape, strict=False))
+        return self.moved(shape, {axis: axis for axis, (a, b) in pairs if a == b})
+
+    def with_line(self, axis: Axis, line: Line, shape: Shape | None = None) -> "Block":
+        """The block of this array, or another, that differs from this one along `axis` alone."""
+        return self.of(shape or self.shape, [*self.axes[:axis], line, *self.axes[axis + 1 :]])
+
+    def overlap(self, other: "Block") -> "Block":
+        return self.of(self.shape, map(_intersection, self.axes, other.axes))
+
+    def within(self, outer: "Block") -> "Block":
+        """The same elements, as a block of the packed form of a block that holds them."""
+        pairs = zip(outer.axes, self.axes, strict=True)
+        lines = (own if all_ is None else np.searchsorted(all_, own) for all_, own in pairs)
+        return self.of(outer.packed_shape, lines)
 
     @property
     def packed_shape(self) -> Shape:
@@ -115,20 +180,16 @@ class Block(Region):
         return tuple(length if indices is None else indices.shape[0] for length, indices in pairs)
 
     def mask(self) -> Bool[Array, "..."]:
-        rank = len(self.shape)
         lines = (
-            _along(jnp.zeros(self.shape[axis], bool).at[indices].set(True), axis, rank)
-            for axis, indices in enumerate(self.axes)
-            if indices is not None
+            _along(jnp.zeros(self.shape[a], bool).at[self.axes[a]].set(True), a, len(self.shape))
+            for a in self.cut_axes
         )
         return functools.reduce(jnp.logical_and, lines)
 
     def key(self) -> tuple[Any, ...]:
         # NumPy reorders the axes if a slice stands between two index arrays, so fill the gaps.
-        partial = [axis for axis, indices in enumerate(self.axes) if indices is not None]
-        run = range(partial[0], partial[-1] + 1)
-        lines = [np.arange(self.shape[a]) if self.axes[a] is None else self.axes[a] for a in run]
-        crossed = (_along(line, axis, len(run)) for axis, line in enumerate(lines))
+        run = range(self.cut_axes[0], self.cut_axes[-1] + 1)
+        crossed = (_along(self.indices(axis), i, len(run)) for i, axis in enumerate(run))
         return (*[slice(None)] * run.start, *crossed)
 
     def packed_sharding(self, sharding: NamedSharding) -> NamedSharding:
@@ -177,29 +238,45 @@ class Points(Region):
         return NamedSharding(sharding.mesh, PartitionSpec())
 
 
-def _along(line: Any, axis: int, rank: int) -> Any:
+def _simplest(line: Line, length: int) -> Line:
+    if line is None or len(line) == length:
+        return None
+    return np.asarray(line, np.int32 if length <= np.iinfo(np.int32).max else np.int64)
+
+
+def _union(left: Line, right: Line) -> Line:
+    return None if left is None or right is None else np.union1d(left, right)
+
+
+def _intersection(left: Line, right: Line) -> Line:
+    if left is None or right is None:
+        return right if left is None else left
+    return np.intersect1d(left, right, assume_unique=True)
+
+
+def _along(line: NDArray, axis: int, rank: int) -> Any:
     return line.reshape([-1 if other == axis else 1 for other in range(rank)])
 
 
-def _slice(spans: tuple[range, ...], _: None, array: Any) -> Any:
+def _slice(spans: tuple[range, ...], _: None, array: Array) -> Array:
     return lax.slice(array, [span.start for span in spans], [span.stop for span in spans])
 
 
-def _update_slice(spans: tuple[range, ...], _: None, array: Any, values: Any) -> Any:
+def _update_slice(spans: tuple[range, ...], _: None, array: Operand, values: Operand) -> Operand:
     return lax.dynamic_update_slice(array, values, [span.start for span in spans])
 
 
 _PROMISES = {"unique_indices": True, "mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _explicit_sharding(array: Any) -> NamedSharding | None:
+def _explicit_sharding(array: Array) -> NamedSharding | None:
     sharding = jax.typeof(array).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
 @functools.partial(jax.jit, inline=True)
-def _take(region: Region, array: Any) -> Any:
-    def gather(region: Region, array: Any) -> Any:
+def _take(region: Region, array: Array) -> Array:
+    def gather(region: Region, array: Array) -> Array:
         sharding = _explicit_sharding(array)
         packed = sharding and region.packed_sharding(sharding)
         return array.at[region.key()].get(out_sharding=packed, **_PROMISES)
@@ -208,16 +285,16 @@ def _take(region: Region, array: Any) -> Any:
 
 
 @functools.partial(jax.jit, inline=True)
-def _put(region: Region, array: Any, values: Any) -> Any:
-    def scatter(region: Region, array: Any, values: Any) -> Any:
+def _put(region: Region, array: NDArray, values: Array) -> Array:
+    def scatter(region: Region, array: Array, values: Array) -> Array:
         sharding = _explicit_sharding(array)
         return array.at[region.key()].set(values, out_sharding=sharding, **_PROMISES)
 
     return move_exactly(scatter, region, jnp.asarray(array), values)
 
 
-def places_of(points: Points) -> Integer[np.ndarray, "..."] | None:
-    """For each element of the array, its place among `points` or -1. `None` if they are few."""
+def gather_map(points: Points) -> Integer[np.ndarray, "..."] | None:
+    """For each element of the array, its position among `points` or -1. `None` for few points."""
     size = math.prod(points.shape)
     if points.size < _DENSE * size or size > np.iinfo(np.int32).max:
         return None
@@ -226,16 +303,22 @@ def places_of(points: Points) -> Integer[np.ndarray, "..."] | None:
     return places.reshape(points.shape)
 
 
-def put_by_gather(points: Points, places: Any, array: Any, values: Any) -> Inexact[Array, "..."]:
-    """`points.put(array, values)`, given `places_of(points)`."""
+def put_by_gather(
+    points: Points, places: Operand, array: Operand, values: Operand
+) -> Inexact[Array, "..."]:
+    """`points.put(array, values)` without a scatter, given `gather_map(points)`.
+
+    A CPU scatters one element at a time, but gathers many at once. With a map in each direction,
+    the write and its transpose are both gathers.
+    """
     if not all(jax.typeof(x).sharding.mesh.empty for x in (array, values)):
         return points.put(array, values)
     flat_places, padding = places.reshape(-1), (0, places.size - points.size)
 
-    def spread(_: Any, packed: Any) -> Any:
+    def spread(_: object, packed: Array) -> Array:
         return jnp.where(flat_places < 0, 0, _gather(packed, jnp.maximum(flat_places, 0)))
 
-    def pack(full: Any) -> Any:
+    def pack(full: Array) -> Array:
         return jnp.pad(_gather(full, points.flat), padding)
 
     # This is JAX's public way to give a linear map its transpose, to every order and under `vmap`.
@@ -246,5 +329,28 @@ def put_by_gather(points: Points, places: Any, array: Any, values: Any) -> Inexa
     return choose(places >= 0, full.reshape(points.shape), jnp.asarray(array))
 
 
-def _gather(vector: Any, indices: Any) -> Any:
+def _gather(vector: Array, indices: Array) -> Array:
     return vector.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packed:
+    """The selected elements of a partly selected leaf, as `partition` returns them.
+
+    It is a pytree node with one leaf, so an optimiser's state is as small as the selection, and
+    mixing it with a full-shape array fails rather than broadcasts.
+
+    Attributes:
+        values: The elements. Whole rows, columns or layers keep the leaf's rank; any other
+            selection is a vector in row-major order.
+
+    Examples:
+        >>> selected, _ = tfz.partition(jnp.zeros((100, 4)), tfz.index[-8:])
+        >>> selected.values.shape
+        (8, 4)
+    """
+
+    __module__ = "treefreeze"
+
+    values: Any

@@ -7,15 +7,13 @@ import numpy as np
 from jaxtyping import Float, Integer
 
 from treefreeze._errors import listed
-from treefreeze._regions.picks import fingerprint
+from treefreeze._regions.picks import fingerprint, flat_indices
 from treefreeze._regions.region import Block, Region
-from treefreeze._reports.census import Entry, census, headline, index_text
-from treefreeze._reports.folding import Row, fold
+from treefreeze._reports.rows import Entry, Row, entries_of, fold, headline, index_text
 from treefreeze._rules.rule import Via
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._tree.flatten import PyTree
-from treefreeze._tree.leaves import Shape
 from treefreeze._tree.outline import Role
+from treefreeze._types import PyTree, Shape
 
 # Orange and blue differ for colour-blind readers, and these two also differ in lightness.
 _TRAINABLE, _FROZEN, _SIZE = "#d95f02", "#bcd4e6", "#777777"
@@ -77,7 +75,7 @@ def plot(
         raise ImportError(
             "plot needs Matplotlib. Install the extra treefreeze[plot], or: pip install matplotlib"
         ) from error
-    entries = census(tree, trainable, frozen, via)
+    entries = entries_of(tree, trainable, frozen, via)
     rows, masks = fold(entries, max_rows), _distinct_masks(entries)
     image_rows = math.ceil(min(len(masks), _MOST_IMAGES) / _IMAGES_ACROSS)
     heights = [1.45 + 0.24 * max(len(rows), 1), 2.7 * image_rows]
@@ -227,14 +225,12 @@ def thumbnail(region: Region) -> Float[np.ndarray, "rows columns"]:
     return np.bincount(cells, minlength=areas.size).reshape(areas.shape) / areas
 
 
-def _line(shape: Shape, axes: tuple[Any, ...]) -> Float[np.ndarray, " cells"]:
+def _line(shape: Shape, axes: tuple[np.ndarray | None, ...]) -> Float[np.ndarray, " cells"]:
     """The selected share of each cell along some axes, taken as one."""
     length = math.prod(shape)
     if all(indices is None for indices in axes):
         return np.ones(min(length, _CELLS))
-    lines = [np.arange(n) if at is None else at for n, at in zip(shape, axes, strict=True)]
-    flat = np.ravel(np.ravel_multi_index(np.ix_(*lines), shape))
-    edges = _edges(length)
+    flat, edges = flat_indices(Block(shape, axes), shape), _edges(length)
     return np.diff(np.searchsorted(flat, edges)) / np.diff(edges)
 
 

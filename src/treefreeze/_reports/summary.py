@@ -3,21 +3,21 @@
 import collections
 import html
 import inspect
+import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from treefreeze._errors import listed, quoted
-from treefreeze._reports.census import Entry, census, headline, percent
-from treefreeze._reports.folding import Row, fold
+from treefreeze._reports.rows import Entry, Row, entries_of, fold, headline, percent
 from treefreeze._rules.rule import Via
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._tree import leaves
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.outline import Role, remedies
+from treefreeze._types import PyTree
 
 _COLUMNS: dict[str, Any] = {
     "name": "left",
@@ -61,15 +61,17 @@ class Summary:
         )
 
     def __repr__(self) -> str:
-        from treefreeze._reports.table import as_lines, table
+        from rich.console import Console
 
-        lines = as_lines(table(self._columns, self._rows, self._totals))
+        # Wide enough that Rich cuts no name short, whatever the terminal.
+        stream = io.StringIO()
+        console = Console(file=stream, width=100_000, color_system=None, force_jupyter=False)
+        console.print(_table(self._columns, self._rows, self._totals))
+        lines = [line.rstrip() for line in stream.getvalue().splitlines() if line.strip()]
         return "\n".join([*lines, *map(_PARAGRAPH.fill, self._notes)])
 
     def __rich__(self) -> Any:
-        from treefreeze._reports.table import table
-
-        return table(self._columns, self._rows, self._totals, self._notes)
+        return _table(self._columns, self._rows, self._totals, self._notes)
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Any, style: str = "") -> str:
@@ -133,7 +135,7 @@ def summary(
         table  (100, 4)  float32       400         32     88.9%  only [92:, :]; rest frozen
         36 of 404 parameter elements train (8.9%), leaving 368 frozen.
     """
-    entries = census(tree, trainable, frozen, via)
+    entries = entries_of(tree, trainable, frozen, via)
     return Summary(fold(entries, max_rows), notes(entries))
 
 
@@ -172,6 +174,7 @@ def _element(tag: str, text: str, side: str) -> str:
 
 
 def notes(entries: list[Entry]) -> list[str]:
+    """Remarks on things in a tree that are probably mistakes."""
     return [*_masks(entries), *_repeated_arrays(entries), *_ties(entries), *_hidden(entries)]
 
 
@@ -187,7 +190,7 @@ def _masks(entries: list[Entry]) -> Iterator[str]:
 
 
 def _looks_like_a_mask(entry: Entry) -> bool:
-    """Checkpoints of GPT-2 and its kin keep causal masks as floats, and call them biases."""
+    """Whether this seems to be a causal mask, which GPT-2's checkpoints keep as a float bias."""
     leaf, shape = entry.leaf, leaves.shape_of(entry.leaf) or ()
     if (
         len(shape) < 2
@@ -239,3 +242,26 @@ def _hidden(entries: list[Entry]) -> Iterator[str]:
 
 def _names(entries: list[Entry]) -> str:
     return listed([quoted(entry.name) for entry in entries], 2)
+
+
+def _table(
+    columns: dict[str, Any],
+    rows: Sequence[tuple[Sequence[str], bool]],
+    totals: str,
+    notes: Sequence[str] = (),
+) -> Any:
+    """A Rich table. `columns` maps headings to alignments. A row is (cells, whether it trains)."""
+    from rich import box  # slow to import, and most programs never need it
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    # Only a rule under the heading, and in ASCII, which every log file and console can take.
+    ruled = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+    body = Table(box=ruled, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading, side in columns.items():
+        body.add_column(heading, justify=side, overflow="fold")
+    for cells, stands_out in rows:
+        body.add_row(*map(Text, cells), style=None if stands_out else "dim")
+    texts = [Text(totals, "bold"), *(Text(note, "yellow") for note in notes)]
+    return Group(body, *texts) if rows else Group(*texts)

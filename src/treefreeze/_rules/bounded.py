@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
 
 from treefreeze._errors import quoted
 from treefreeze._regions.picks import Pick, as_mask, packed_shape, take
 from treefreeze._rules.rule import Rule, first_element
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.leaves import Shape, is_traced, on_host
+from treefreeze._tree.leaves import at_least_float32, broadcasts, is_traced, on_host
+from treefreeze._types import NDArray, Operand, Shape
 
 _Limit = ArrayLike | list[Any] | tuple[Any, ...] | None
 
@@ -60,7 +62,7 @@ def bounded(spec: SpecLike, low: _Limit = None, high: _Limit = None) -> Rule:
     return BoundedRule((spec,), _limit(spec, low, -np.inf), _limit(spec, high, np.inf))
 
 
-def _limit(spec: Spec, value: Any, default: float) -> Any:
+def _limit(spec: Spec, value: Any, default: float) -> NDArray:
     if any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value, float)
     array = np.array(default if value is None else value)
@@ -71,7 +73,7 @@ def _limit(spec: Spec, value: Any, default: float) -> Any:
     return array.astype(float)
 
 
-def _rounded(limit: Any, dtype: Any, inward: float) -> Any:
+def _rounded(limit: NDArray, dtype: DTypeLike, inward: float) -> NDArray:
     """The nearest value of `dtype` that is not outside the limit."""
     xp = jnp if is_traced(limit) else np
     limit = xp.asarray(limit)
@@ -83,15 +85,14 @@ def _rounded(limit: Any, dtype: Any, inward: float) -> Any:
         return xp.where(outside, inner, nearest)
 
 
-def check_fits(rule: BoundedRule, name: str, shape: Shape, dtype: Any) -> None:
+def check_fits(rule: BoundedRule, name: str, shape: Shape, dtype: DTypeLike) -> None:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise ValueError(
             f"{rule!r} reaches {quoted(name)}, which is complex and so has no order. Leave it out "
             "of the rule, or use `mapped`."
         )
     for limit in (rule.low, rule.high):
-        pairs = zip(limit.shape[::-1], shape[::-1], strict=False)
-        if limit.ndim > len(shape) or any(own not in (1, full) for own, full in pairs):
+        if not broadcasts(limit.shape, shape):
             raise ValueError(
                 f"{rule!r} has a limit of shape {limit.shape}, which does not broadcast to "
                 f"{quoted(name)}, of shape {shape}. Give a number, or an array for the whole leaf."
@@ -99,15 +100,13 @@ def check_fits(rule: BoundedRule, name: str, shape: Shape, dtype: Any) -> None:
 
 
 def packed_limits(
-    rule: BoundedRule, reached: Pick, shape: Shape, dtype: Any, pick: Pick
-) -> list[Any]:
-    """The low and high limits for `pick` of a leaf, of which the rule has `reached` some."""
+    rule: BoundedRule, reached: Pick, shape: Shape, dtype: DTypeLike, pick: Pick
+) -> list[Array]:
+    """The low and high limits of a leaf's `pick`, packed. They are infinite outside `reached`."""
     limits = []
     for limit, inward in (rule.low, np.inf), (rule.high, -np.inf):
-        # float32 holds each narrower float, and unlike some of them it has an infinity.
-        wide = jnp.float32 if jnp.finfo(dtype).bits < 32 else dtype
         rounded = jnp.where(jnp.isinf(limit), limit, _rounded(limit, dtype, inward).astype(float))
-        limit = rounded.astype(wide)
+        limit = rounded.astype(at_least_float32(dtype))  # some narrower floats have no infinity
         if reached is not True:
             whole = limit.reshape((1,) * (len(shape) - limit.ndim) + limit.shape)
             limit = jnp.where(as_mask(reached), whole, -inward)
@@ -119,9 +118,15 @@ def packed_limits(
 
 
 def onto_limits(
-    values: Any, low: Any, high: Any, name: str, shape: Shape, dtype: Any, free: Pick
-) -> Any:
-    """A leaf's starting values. One that is on a limit moves with it as it rounds inward."""
+    values: Operand,
+    low: Operand,
+    high: Operand,
+    name: str,
+    shape: Shape,
+    dtype: DTypeLike,
+    free: Pick,
+) -> Operand:
+    """Check a leaf's starting values against its limits, and clip those off by only rounding."""
     if any(map(is_traced, (values, low, high))):
         return values
     start, least, most = (on_host(array).astype(float) for array in (values, low, high))

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from treefreeze._errors import quoted
-from treefreeze._regions.picks import Pick, fingerprint, packed_shape, take
+from treefreeze._regions.picks import Pick, fingerprint, packed_shape, put, take
 from treefreeze._regions.region import Block
 from treefreeze._rules.rule import Rule
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.leaves import Shape, describe, is_array, is_key
+from treefreeze._tree.leaves import describe, is_array, is_key
+from treefreeze._types import NDArray, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +42,7 @@ class LowRank:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LowRankRule(Rule):
-    """`optional` lets it reach nothing that trains, as it may once the selection changes."""
+    """What `low_rank` returns. Once `optional`, it may reach nothing that trains."""
 
     rank: int
     in_axes: tuple[int, ...]
@@ -122,7 +124,7 @@ def low_rank(
     )
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -157,6 +159,20 @@ class Factoring(NamedTuple):
         )
         return (*stack, inputs, self.rank), (*stack, self.rank, outputs)
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def merged(self, base: ArrayLike, layers: Pick, down: NDArray, up: NDArray) -> Array:
+        """The leaf `base`, with the scaled product of the factors added to those `layers`."""
+        base, stacked = jnp.asarray(base), range(self.stacked)
+        old = take(layers, base)
+        out_axes = [axis for axis in range(old.ndim) if axis not in (*stacked, *self.in_axes)]
+        order = [*stacked, *self.in_axes, *out_axes]
+        product = (down @ (up * self.scale)).reshape([old.shape[axis] for axis in order])
+        new = old.astype(product.dtype) + product.transpose(np.argsort(order))
+        return put(layers, base, new.astype(base.dtype))
+
     def takes_whole_matrices(self, pick: Pick) -> bool:
         """Whether `pick` is a block of the stacked axes, with all of the others."""
         return pick is True or (
@@ -164,7 +180,7 @@ class Factoring(NamedTuple):
         )
 
     def picks(self, shape: Shape, pick: Pick) -> list[Pick]:
-        """What exists of each factor, out of those for the whole stack."""
+        """For each factor of the whole stack, the part that belongs to the layers in `pick`."""
         if not isinstance(pick, Block):
             return [pick, pick]
         return [Block(own, (*pick.axes[: self.stacked], None, None)) for own in self.shapes(shape)]
@@ -173,7 +189,7 @@ class Factoring(NamedTuple):
 def factoring(
     rule: LowRankRule, index: int, name: str, shape: Shape, reached: Pick, trained: Pick
 ) -> Factoring:
-    """How `rule` factors a leaf, of whose `trained` elements its spec has `reached` some."""
+    """How `rule` factors a leaf. It must have `reached` exactly the `trained` elements."""
     subject = f"{rule!r} does not fit {quoted(name)}, of shape {shape}"
     axes = range(rule.stacked, len(shape))
     in_axes = sorted({axis + len(shape) if axis < 0 else axis for axis in rule.in_axes})
@@ -202,8 +218,8 @@ def factoring(
 
 
 def initial_factors(
-    rule: LowRankRule, factors: Factoring, name: str, shape: Shape, pick: Pick, dtype: Any
-) -> list[Any]:
+    rule: LowRankRule, factors: Factoring, name: str, shape: Shape, pick: Pick, dtype: DTypeLike
+) -> list[Array]:
     key = jax.random.wrap_key_data(rule.key_data, impl=rule.key_impl)
     key = jax.random.fold_in(key, zlib.crc32(name.encode(errors="backslashreplace")))
     # Drawing for the whole stack gives a layer the same start whichever others are selected.

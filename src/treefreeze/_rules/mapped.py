@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from treefreeze._errors import quoted
 from treefreeze._regions.picks import Pick, flat_indices, put, take
 from treefreeze._rules.rule import Rule, element_name
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._tree.leaves import Shape, describe, is_traced, on_host, shape_of
+from treefreeze._tree.leaves import describe, is_traced, on_host, shape_of
+from treefreeze._types import Operand, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +59,7 @@ class MappedPart(NamedTuple):
     pick: Pick
 
 
-def to_model(rules: Sequence[Any], mappings: Sequence[MappedPart], values: Any) -> Any:
+def to_model(rules: Sequence[Any], mappings: Sequence[MappedPart], values: Any) -> Operand:
     """A leaf's free values, in the model's units."""
     for index, pick in mappings:
         own = jnp.asarray(rules[index].forward(take(pick, values)))
@@ -66,8 +68,14 @@ def to_model(rules: Sequence[Any], mappings: Sequence[MappedPart], values: Any) 
 
 
 def from_model(
-    rule: MappedRule, pick: Pick, values: Any, unchecked: Pick, name: str, shape: Shape, free: Pick
-) -> Any:
+    rule: MappedRule,
+    pick: Pick,
+    values: Array,
+    unchecked: Pick,
+    name: str,
+    shape: Shape,
+    free: Pick,
+) -> Array:
     """`values`, the `free` elements of a leaf, with `inverse` applied to those in `pick`."""
     start = take(pick, values)
     inverted = _same_shape(rule, "inverse", start, name)
@@ -88,7 +96,7 @@ def from_model(
     return put(pick, values, inverted)
 
 
-def _same_shape(rule: MappedRule, which: str, values: Any, name: str) -> Any:
+def _same_shape(rule: MappedRule, which: str, values: Array, name: str) -> Array:
     result = getattr(rule, which)(values)
     if shape_of(result) != values.shape or jnp.iscomplexobj(result) > jnp.iscomplexobj(values):
         raise ValueError(
@@ -98,8 +106,9 @@ def _same_shape(rule: MappedRule, which: str, values: Any, name: str) -> Any:
     return jnp.asarray(result).astype(values.dtype)
 
 
-def _not_undone(rule: MappedRule, start: Any, inverted: Any, back: Any) -> np.ndarray:
-    # Rounding the free number moves the result by as much as the map's slope says.
+def _not_undone(rule: MappedRule, start: Array, inverted: Array, back: Array) -> np.ndarray:
+    """Which elements `forward` does not take back to their start, allowing for rounding."""
+    # Rounding the free number moves the result by as much as the map's derivative says.
     rounding = min(64 * float(jnp.finfo(start.dtype).eps), 0.03)
     nudged = rule.forward(inverted + rounding * (1 + abs(inverted)))
     x, y, z, near = (on_host(a).astype(complex) for a in (start, inverted, back, nudged))

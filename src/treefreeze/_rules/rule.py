@@ -9,9 +9,9 @@ import numpy as np
 
 from treefreeze._errors import quoted
 from treefreeze._regions.picks import Pick, flat_indices
-from treefreeze._specs.selection import Selection, picks_of
+from treefreeze._specs.selection import Selection
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.leaves import Shape
+from treefreeze._types import Shape
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,12 +53,8 @@ def as_rules(via: Any) -> tuple[Rule, ...]:
 
 
 def reach_of(rule: Rule) -> list[tuple[Pick, ...]]:
-    """For each spec of a rule that a `Rest` keeps, what it reaches of each leaf."""
-    return [picks_of(spec) for spec in rule._specs if isinstance(spec, Selection)]
-
-
-def kind_of(rule: Rule) -> str:
-    return rule._kind()
+    """For each spec of a resolved rule, what it selects of each leaf."""
+    return [spec._picks for spec in rule._specs if isinstance(spec, Selection)]
 
 
 def element_name(name: str, shape: Shape, flat_index: Any) -> str:

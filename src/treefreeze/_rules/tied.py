@@ -10,24 +10,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from treefreeze._errors import listed, quoted
 from treefreeze._regions.arrays import as_vector
 from treefreeze._regions.picks import (
     Pick,
+    Picks,
     difference,
     flat_indices,
     from_flat_indices,
+    nonempty,
     packed_shape,
     union,
 )
 from treefreeze._regions.region import Points
 from treefreeze._rules.rule import Rule
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._tree.leaves import Shape
-
-# The picks of one spec, by position, without the leaves of which it has nothing.
-Picks = dict[int, Pick]
+from treefreeze._tree.leaves import at_least_float32
+from treefreeze._types import Operand, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -79,11 +80,11 @@ class Sources(NamedTuple):
     positions: tuple[int, ...]
     index: Any
 
-    def read(self, free: Mapping[int, Any], dtype: Any) -> Any:
+    def read(self, free: Mapping[int, Operand], dtype: DTypeLike) -> Operand:
         if self.index is None:
             return free[self.positions[0]]
         # The gradients of many followers add up here, and in bfloat16 a sum of ones stops at 256.
-        wide = jnp.float32 if jnp.finfo(dtype).bits < 32 else dtype
+        wide = at_least_float32(dtype)
         joined = jnp.concatenate([as_vector(free[p]).astype(wide) for p in self.positions])
         return joined[self.index].astype(dtype)
 
@@ -96,7 +97,10 @@ class Ties:
     """
 
     def __init__(
-        self, rules: Sequence[tuple[TiedRule, list[Picks]]], names: Sequence[str], shapes: Any
+        self,
+        rules: Sequence[tuple[TiedRule, list[Picks]]],
+        names: Sequence[str],
+        shapes: Sequence[Any],
     ) -> None:
         self._names, self._shapes = names, shapes
         self._offsets = np.cumsum([0, *(math.prod(shape or ()) for shape in shapes)])
@@ -167,11 +171,10 @@ class Ties:
             reached = self._elements[np.isin(self._firsts, classes)]
             for p in self._positions:
                 result[p] = union(result.get(p, False), self._pick_of(p, reached))
-        return {position: pick for position, pick in sorted(result.items()) if pick is not False}
+        return nonempty(dict(sorted(result.items())))
 
     def followers(self, trained: Picks) -> dict[int, tuple[Pick, Sources]]:
-        """For each leaf that has followers among the `trained` elements: its free ones, and its
-        sources."""
+        """For each leaf with `trained` elements that follow others: its free ones and sources."""
         result: dict[int, tuple[Pick, Sources]] = {
             p: (False, Sources((q,), None)) for p, q in self._leaders.items() if p in trained
         }
@@ -194,7 +197,7 @@ class Ties:
 
 
 def _first_of_each_class(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in `pairs`, ascending, and for each the least that pairs link it to."""
+    """The numbers in `pairs`, ascending, and for each the least one that it is linked to."""
     elements, links = np.unique(pairs, return_inverse=True)
     left, right = links.reshape(pairs.shape)
     first = np.arange(len(elements))

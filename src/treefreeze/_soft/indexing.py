@@ -1,4 +1,4 @@
-"""`soft_take`, `soft_set` and `soft_add`."""
+"""`soft_take`, `soft_set` and `soft_add`, and the checks of their arguments."""
 
 import dataclasses
 import functools
@@ -10,11 +10,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact
 
-from treefreeze._jaxpr.derivatives import borrow_slope
+from treefreeze._jaxpr.derivatives import with_tangent_of
 from treefreeze._soft import kernels, windows
-from treefreeze._tree.leaves import is_traced
+from treefreeze._tree.leaves import at_least_float32, is_traced
 
 Numbers = ArrayLike | Sequence[Any]
 
@@ -45,7 +46,7 @@ def soft_take(
         width: The Gaussian's standard deviation in elements, or a tuple with one for each axis. At
             0 this is ordinary indexing at the nearest element. A point costs about `12 * width`
             reads along each axis. It may be traced, and so learned.
-        exact: Return the element nearest to each position, and use the weights only for the slope.
+        exact: Return the element nearest to each position, and use the weights only for gradients.
         kernel: `"gaussian"` is smooth, and blurs the array. `"linear"` interpolates between the two
             nearest elements along each axis, so it passes exactly through them. It has no `width`.
         mode: With `"clip"` the weights inside the array add up to 1, and a position beyond an end
@@ -92,7 +93,7 @@ def soft_set(
         value: What to write. It broadcasts to the shape of `soft_take(array, index, axis=axis)`.
         axis: The axis that `index` counts along, or a tuple of axes.
         width: The Gaussian's standard deviation in elements, or a tuple with one for each axis.
-        exact: Write to the nearest element alone, and use the weights only for the slope.
+        exact: Write to the nearest element alone, and use the weights only for gradients.
         kernel: `"gaussian"`, or `"linear"` to write to the two nearest elements along each axis.
         mode: `"clip"` writes inside the array what would fall outside it. `"drop"` loses that.
 
@@ -130,7 +131,7 @@ def soft_add(
         value: What to add. It broadcasts to the shape of `soft_take(array, index, axis=axis)`.
         axis: The axis that `index` counts along, or a tuple of axes.
         width: The Gaussian's standard deviation in elements, or a tuple with one for each axis.
-        exact: Add to the nearest element alone, and use the weights only for the slope.
+        exact: Add to the nearest element alone, and use the weights only for gradients.
         kernel: `"gaussian"`, or `"linear"` to add to the two nearest elements along each axis.
         mode: With `"clip"` the array's sum grows by exactly the values' sum. With `"drop"`, what
             falls outside the array is lost.
@@ -171,7 +172,7 @@ def _apply(
     kernel: Any,
     mode: Any,
     *values: Any,
-) -> Any:
+) -> Array:
     check_choice("kernel", kernel, "gaussian", "linear")
     check_choice("mode", mode, "clip", "drop")
     array = jnp.asarray(array)
@@ -180,7 +181,7 @@ def _apply(
 
     dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else jnp.result_type(float)
     # Half precision cannot tell positions apart beyond a few hundred.
-    working = dtype if jnp.finfo(dtype).bits >= 32 else np.float32
+    working = at_least_float32(dtype)
     real = np.float64 if any(i.dtype == np.float64 for i in index) else np.finfo(working).dtype
     shape = [length for each, length in enumerate(array.shape) if each not in axes]
     at = windows.points_axis(axes)
@@ -199,7 +200,9 @@ def _apply(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(options: _SoftOptions, array: Any, index: Any, widths: Any, values: Any) -> Any:
+def _run(
+    options: _SoftOptions, array: Array, index: Any, widths: list[Array], values: Any
+) -> Array:
     axes, drop, real = options.axes, options.drop, widths[0].dtype
     lengths, shape = [array.shape[axis] for axis in axes], index[0].shape
     index = tuple(each.ravel() for each in index)
@@ -208,8 +211,8 @@ def _run(options: _SoftOptions, array: Any, index: Any, widths: Any, values: Any
     values = [jnp.moveaxis(value, indexed, front) for value in values]
     values = [value.reshape(index[0].size, *value.shape[len(shape) :]) for value in values]
 
-    def run(kernel: Callable[..., kernels.Taps], *settings: Any) -> Any:
-        def taps(index: Any) -> list[kernels.Taps]:
+    def run(kernel: Callable[..., kernels.Taps], *settings: Any) -> Array:
+        def taps(index: Sequence[Array]) -> list[kernels.Taps]:
             return list(map(kernel, index, lengths, [drop] * len(axes), *settings))
 
         points = windows.SoftPoints(axes, index, taps, kinked=kernel is kernels.linear)
@@ -229,7 +232,7 @@ def _run(options: _SoftOptions, array: Any, index: Any, widths: Any, values: Any
         result = jax.lax.switch(jnp.sum(needed > jnp.array(radii[:-1], real)), branches)
     if options.exact:
         hard = run(kernels.nearest, [real] * len(axes))
-        result = borrow_slope(jax.lax.stop_gradient(hard), result)
+        result = with_tangent_of(jax.lax.stop_gradient(hard), result)
     if values:
         return result
     return jnp.moveaxis(result.reshape((*shape, *result.shape[1:])), front, indexed)
@@ -242,7 +245,7 @@ def _radii(lengths: Sequence[int], count: Any) -> list[int]:
     return [*(radius for radius in (8, 32, 128) if 4 * radius < max(lengths)), max(lengths)]
 
 
-def check_choice(name: str, given: Any, *choices: str) -> None:
+def check_choice(name: str, given: object, *choices: str) -> None:
     if not (isinstance(given, str) and given in choices):
         options = " or ".join(f'"{choice}"' for choice in choices)
         raise ValueError(f"`{name}` must be {options}, but it is {given!r}.")
@@ -265,7 +268,7 @@ def as_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return axes
 
 
-def as_positions(index: Any, axis: Any) -> list[Any]:
+def as_positions(index: Any, axis: object) -> list[Array]:
     """An array of positions for each axis, all of one shape."""
     if not isinstance(axis, tuple):
         index = (index,)
@@ -309,7 +312,7 @@ def as_widths(width: Any, axis: Any, kernel: str) -> list[Any]:
     return widths
 
 
-def as_values(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+def as_values(value: object, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     value = _as_array("value", value)
     if jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError("`value` is complex but the array is real. Make the array complex first.")
@@ -322,7 +325,7 @@ def as_values(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
         ) from None
 
 
-def _as_array(name: str, given: Any) -> Any:
+def _as_array(name: str, given: object) -> Array:
     try:
         return jnp.asarray(given)
     except (TypeError, ValueError) as error:

@@ -1,11 +1,12 @@
 """Along one axis: which elements are near each position, and what each of them weighs."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 # Within these bounds no logit's derivative overflows float32, and beyond them no weight changes.
@@ -20,12 +21,12 @@ class Taps(NamedTuple):
     weights: Float[Array, "points taps"]
 
 
-def reach(dtype: Any) -> float:
+def reach(dtype: DTypeLike) -> float:
     """In widths, the distance beyond which a Gaussian weight is below the rounding error."""
     return math.sqrt(-2 * math.log(np.finfo(dtype).eps))
 
 
-def nearest(index: Any, length: int, drop: bool, dtype: Any) -> Taps:
+def nearest(index: Array, length: int, drop: bool, dtype: DTypeLike) -> Taps:
     centre, offset = _centre(index, length, dtype)
     weights = jnp.where(jnp.isnan(offset), offset, 1)
     if drop:
@@ -34,8 +35,8 @@ def nearest(index: Any, length: int, drop: bool, dtype: Any) -> Taps:
     return Taps(centre, weights)
 
 
-def linear(index: Any, length: int, drop: bool, dtype: Any) -> Taps:
-    """At a sample the slope is that towards the next, or from the one before at a clipped end."""
+def linear(index: Array, length: int, drop: bool, dtype: DTypeLike) -> Taps:
+    """Linear interpolation. At a sample its derivative is the next cell's, or the last one's."""
     centre, offset = _centre(index, length, dtype)
     places = _run_of(jnp.where(offset < 0, centre - 1, centre), 2, length)
     past = offset - (places - centre).astype(dtype)
@@ -44,12 +45,12 @@ def linear(index: Any, length: int, drop: bool, dtype: Any) -> Taps:
         return Taps(places, jnp.where((past < -1) | (past >= 1), 0, hat))
     if length == 1:
         return nearest(index, length, drop, dtype)
-    # `jnp.clip` would halve the slope at each sample.
+    # `jnp.clip` would halve the derivative at each sample.
     along = jnp.where(past < 0, 0, jnp.where(past > 1, 1, past))[:, :1]
     return Taps(places, jnp.concatenate([1 - along, along], axis=1))
 
 
-def gaussian(index: Any, length: int, drop: bool, width: Any, radius: int) -> Taps:
+def gaussian(index: Array, length: int, drop: bool, width: Array, radius: int) -> Taps:
     centre, offset = _centre(index, length, width.dtype)
     places = _run_of(centre - radius, 2 * radius + 1, length)
     distance = (places - centre).astype(width.dtype)
@@ -63,7 +64,7 @@ def gaussian(index: Any, length: int, drop: bool, width: Any, radius: int) -> Ta
     return Taps(places, jnp.exp(logits - _log_total(offset - beyond, width)))
 
 
-def _centre(index: Any, length: int, dtype: Any) -> tuple[Any, Any]:
+def _centre(index: Array, length: int, dtype: DTypeLike) -> tuple[Array, Array]:
     """The element nearest to each position, and how far past it the position is, as columns."""
     given, index = index, index.astype(dtype)
     rounded = jnp.round(index).clip(0, length)
@@ -74,19 +75,19 @@ def _centre(index: Any, length: int, dtype: Any) -> tuple[Any, Any]:
     return centre[:, None], offset[:, None]
 
 
-def _run_of(start: Any, size: int, length: int) -> Any:
+def _run_of(start: Array, size: int, length: int) -> Array:
     """Consecutive places from each start, shifted to lie inside the array."""
     size = min(size, length)
     return jnp.clip(start, 0, length - size) + jnp.arange(size)[None]
 
 
-def _logits(distance: Any, offset: Any, width: Any) -> Any:
+def _logits(distance: Array, offset: Array, width: Array) -> Array:
     # This is -(distance - offset)**2 / 2, less its value at the nearest element. That keeps the
     # precision, and stays finite, however far outside the array the position lies.
     return distance * (offset - distance / 2) * width**-2
 
 
-def _log_total(offset: Any, width: Any) -> Any:
+def _log_total(offset: Array, width: Array) -> Array:
     """The logarithm of the sum of `exp(_logits(...))` over all integers."""
     narrow, wide = jnp.where(width < 1, width, 1), jnp.where(width < 1, 1, width)
     distance = jnp.arange(-9, 10, dtype=width.dtype)[None]

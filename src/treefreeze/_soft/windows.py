@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from treefreeze._jaxpr.derivatives import borrow_slope
+from treefreeze._jaxpr.derivatives import with_tangent_of
 from treefreeze._soft.kernels import Taps
+from treefreeze._types import PyTree
 
 # The windows of a batch of points hold this many elements, or as many as the array if that is more.
 BATCH_ELEMENTS = 2**18
@@ -23,7 +25,7 @@ class SoftPoints:
         axes: The axes that they count along.
         index: For each of those, a vector of positions.
         kernel: Makes the taps along each axis from some of the positions.
-        kinked: Whether a weight of zero can have a slope.
+        kinked: Whether a weight of zero can have a derivative.
     """
 
     axes: tuple[int, ...]
@@ -37,20 +39,20 @@ def points_axis(axes: Sequence[int]) -> int:
     return min(axes) if max(axes) - min(axes) < len(axes) else 0
 
 
-def sample(array: Any, points: SoftPoints) -> Any:
+def sample(array: Array, points: SoftPoints) -> Array:
     """The weighted sum around each point. The points are the first axis, here and in `value`."""
     return _in_batches(lambda _, window: (None, window.read(array)), None, array, points)[1]
 
 
-def add(array: Any, points: SoftPoints, value: Any) -> Any:
-    def step(total: Any, window: _Window, value: Any) -> tuple[Any, None]:
+def add(array: Array, points: SoftPoints, value: Array) -> Array:
+    def step(total: Array, window: _Window, value: Array) -> tuple[Array, None]:
         return window.add(total, value), None
 
     return _in_batches(step, array, array, points, value)[0]
 
 
-def overwrite(array: Any, points: SoftPoints, value: Any) -> Any:
-    def step(totals: Any, window: _Window, value: Any) -> tuple[Any, None]:
+def overwrite(array: Array, points: SoftPoints, value: Array) -> Array:
+    def step(totals: tuple[Array, ...], window: _Window, value: Array) -> tuple[Any, None]:
         written, weight, squares = totals
         return (window.add(written, value), window.tally(weight, 1), window.tally(squares, 2)), None
 
@@ -68,10 +70,10 @@ def overwrite(array: Any, points: SoftPoints, value: Any) -> Any:
 class _Window:
     """The elements around some points, as an array of shape `(points, *taps, *other axes)`."""
 
-    def __init__(self, points: SoftPoints, index: Sequence[Any], ndim: int) -> None:
+    def __init__(self, points: SoftPoints, index: Sequence[Array], ndim: int) -> None:
         taps, count = points.kernel(index), len(points.axes)
 
-        def crossed(factor: Any, i: int) -> Any:
+        def crossed(factor: Array, i: int) -> Array:
             return jnp.expand_dims(factor, [1 + other for other in range(count) if other != i])
 
         places = {axis: crossed(taps[i].places, i) for i, axis in enumerate(points.axes)}
@@ -82,35 +84,39 @@ class _Window:
         self._indexed = tuple(points_axis(points.axes) + axis for axis in self._front)
         self._kinked = points.kinked
 
-    def read(self, array: Any) -> Any:
+    def read(self, array: Array) -> Array:
         near = jnp.moveaxis(array.at[self._key].get(mode="clip"), self._indexed, self._front)
         return _weigh(self._weights, near, self._kinked).sum(self._front[1:])
 
-    def add(self, array: Any, value: Any) -> Any:
+    def add(self, array: Array, value: Array) -> Array:
         value = jnp.expand_dims(value, self._front[1:])
         return self._scatter(array, _weigh(self._weights, value, self._kinked))
 
-    def tally(self, total: Any, power: int) -> Any:
+    def tally(self, total: Array, power: int) -> Array:
         return self._scatter(total, self._weights**power)
 
-    def _scatter(self, array: Any, shares: Any) -> Any:
+    def _scatter(self, array: Array, shares: Array) -> Array:
         return array.at[self._key].add(jnp.moveaxis(shares, self._front, self._indexed))
 
 
-def _weigh(weights: Any, values: Any, kinked: bool) -> Any:
+def _weigh(weights: Array, values: Array, kinked: bool) -> Array:
     """Multiply, so that an infinity or NaN with no weight is left out as by ordinary indexing."""
     weights = weights.astype(values.dtype)
     product = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
-    # The slope towards a NaN is not a number, even where the NaN has no weight yet.
-    return borrow_slope(product, weights * values) if kinked else product
+    # The derivative towards a NaN is not a number, even where the NaN has no weight yet.
+    return with_tangent_of(product, weights * values) if kinked else product
 
 
 def _in_batches(
-    step: Callable[..., tuple[Any, Any]], carry: Any, array: Any, points: SoftPoints, *values: Any
-) -> tuple[Any, Any]:
+    step: Callable[..., tuple[Any, Any]],
+    carry: PyTree,
+    array: Array,
+    points: SoftPoints,
+    *values: Array,
+) -> tuple[PyTree, PyTree]:
     """Like `scan` over the points, with `step(carry, window, *values)` taking many at once."""
 
-    def run(carry: Any, batch: Any) -> tuple[Any, Any]:
+    def run(carry: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
         index, values = batch
         return step(carry, _Window(points, index, array.ndim), *values)
 

@@ -1,4 +1,4 @@
-"""Prefix trees: a spec for each subtree."""
+"""Turning whatever a user passes as a spec into one, be it a string, a mask or a prefix tree."""
 
 import bisect
 import dataclasses
@@ -16,9 +16,10 @@ from treefreeze._specs.elements import mask
 from treefreeze._specs.locators import At, Path, path
 from treefreeze._specs.predicates import leaf
 from treefreeze._specs.spec import Constant, Query, Spec
-from treefreeze._tree.flatten import PyTree, children, key_value
+from treefreeze._tree.flatten import children, key_value
 from treefreeze._tree.leaves import describe, is_array
 from treefreeze._tree.outline import Mismatch, Node, Outline
+from treefreeze._types import PyTree
 
 _PATTERNS = (str, re.Pattern)
 

@@ -15,7 +15,8 @@ from treefreeze._regions.picks import Draft
 from treefreeze._specs.predicates import call_on
 from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._tree.flatten import flatten
-from treefreeze._tree.leaves import Shape, describe, is_array, is_traced
+from treefreeze._tree.leaves import broadcasts, describe, is_array, is_traced
+from treefreeze._types import Shape
 
 
 class _DoesNotApply(Exception):
@@ -140,8 +141,7 @@ class _ByMask(_Elements):
                 f"the mask, of shape {found.shape}, is {found.dtype} and must be boolean, "
                 "such as `m != 0`"
             )
-        pairs = zip(found.shape[::-1], shape[::-1], strict=False)
-        if found.ndim > len(shape) or any(own not in (1, full) for own, full in pairs):
+        if not broadcasts(found.shape, shape):
             raise _DoesNotApply(f"a mask of shape {found.shape} does not broadcast to it")
         if is_traced(found):
             return found.reshape((1,) * (len(shape) - found.ndim) + found.shape)

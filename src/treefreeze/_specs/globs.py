@@ -1,4 +1,4 @@
-"""The glob language: parsing a pattern, and matching it against a tree's nodes."""
+"""The glob language: parsing a pattern, matching it, and advising on one that matches nothing."""
 
 import dataclasses
 import difflib
@@ -181,7 +181,7 @@ def _wild(part: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, re.split(r"\*+", part))), re.DOTALL)
 
 
-def advice(pattern: str, root: Node) -> str:
+def no_match_advice(pattern: str, root: Node) -> str:
     """What to try in place of a brace-free pattern that matches no leaf."""
     finder = Finder(root)
     if hollow := finder.find(pattern):

@@ -72,7 +72,7 @@ def _under(nodes: Iterable[Node]) -> list[int]:
 
 
 def _by_any_name(search: Callable[[Outline], list[int]], outline: Outline) -> list[int]:
-    """What a search finds by today's names, or else by those with a linen box's `.value`."""
+    """Search by today's names; if that finds nothing, by those with a linen box's `.value`."""
     return search(outline) or ([] if outline.former is None else search(outline.former))
 
 
@@ -94,9 +94,9 @@ class Path(Locator):
 
     def _find_glob(self, pattern: str, query: Query) -> list[int]:
         def search(reading: str, outline: Outline) -> list[int]:
-            if outline not in query.memo:
-                query.memo[outline] = globs.Finder(outline.root)
-            return _under(query.memo[outline].find(reading))
+            if outline.root not in query.memo:
+                query.memo[outline.root] = globs.Finder(outline.root)
+            return _under(query.memo[outline.root].find(reading))
 
         readings = [
             (reading, choices, _by_any_name(functools.partial(search, reading), query.outline))
@@ -106,12 +106,14 @@ class Path(Locator):
         for reading, choices, _ in readings:
             if used and (unused := choices - used) and not self.optional:
                 what = f'The alternative "{printable(min(unused)[1])}" of path({quoted(pattern)})'
-                raise self._no_match(what, globs.advice(reading, query.outline.root), query)
+                raise self._no_match(
+                    what, globs.no_match_advice(reading, query.outline.root), query
+                )
         return [position for _, _, found in readings for position in found]
 
     def _advice(self, target: Any, query: Query) -> str:
         if isinstance(target, str):
-            return globs.advice(next(globs.expand(target))[0], query.outline.root)
+            return globs.no_match_advice(next(globs.expand(target))[0], query.outline.root)
         if isinstance(target, re.Pattern):
             return globs.near_names(re.sub(r"[^\w.]", "", target.pattern), query.outline.root)
         return f"Its leaves are named {listed(list(map(repr, query.outline.names)))}."

@@ -10,7 +10,7 @@ from treefreeze._errors import SelectionError, quoted
 from treefreeze._regions.picks import Draft
 from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._tree import leaves
-from treefreeze._tree.outline import Role, roles
+from treefreeze._tree.outline import Role
 
 
 def call_on(spec: Spec, function: Callable[[Any], Any], query: Query, position: int) -> Any:
@@ -98,7 +98,7 @@ class Kind(Spec):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _IsParameter(Spec):
     def _pick(self, query: Query) -> list[Draft]:
-        found = roles(query.outline)
+        found = query.outline.roles
         return [found[position] is Role.PARAMETER for position in query.positions]
 
     def __call__(self, element: Any) -> NoReturn:

@@ -1,20 +1,21 @@
-"""Resolving specs against a tree. No code after this looks inside a spec."""
+"""Resolving a spec against a tree, into a pick for each leaf. No later code looks inside one."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treefreeze._errors import SelectionError, listed, quoted
-from treefreeze._regions.picks import Draft, Pick, TracedPick, both, settle
+from treefreeze._regions.picks import Draft, Pick, TracedPick, both, to_region
 from treefreeze._specs.coerce import Branch, Prefix, SpecLike, as_spec
 from treefreeze._specs.locators import Locator
 from treefreeze._specs.predicates import is_parameter
-from treefreeze._specs.selection import Selection, selection_of
+from treefreeze._specs.selection import Selection
 from treefreeze._specs.spec import Query, Spec
 from treefreeze._tree.containers import would_train
-from treefreeze._tree.flatten import IsLeaf, PyTree, replaced
+from treefreeze._tree.flatten import replaced
 from treefreeze._tree.leaves import describe, is_traced
-from treefreeze._tree.outline import Outline, Role, remedies, roles
+from treefreeze._tree.outline import Outline, Role, remedies
+from treefreeze._types import IsLeaf, PyTree
 
 
 def select(tree: PyTree, spec: SpecLike) -> Selection:
@@ -39,7 +40,9 @@ def select(tree: PyTree, spec: SpecLike) -> Selection:
         (('table',), 32)
     """
     outline = Outline(tree)
-    return selection_of(outline, concrete(outline, resolve(outline, spec)))
+    return Selection(
+        outline.names, outline.shapes, tuple(concrete(outline, resolve(outline, spec)))
+    )
 
 
 def resolve(
@@ -62,7 +65,7 @@ def _answer(spec: Spec, query: Query) -> list[TracedPick]:
         drafts[first] = both(drafts[first], drafts[alias])
     for alias, first in query.aliases.items():
         drafts[alias] = drafts[first]
-    return _settle(query.outline, drafts)
+    return _to_regions(query.outline, drafts)
 
 
 def resolve_trainable(
@@ -99,7 +102,7 @@ def check_reach(outline: Outline, spec: Spec) -> None:
 
 
 def concrete(outline: Outline, picks: Sequence[Any]) -> list[Pick]:
-    """The same picks, if no mask among them is traced."""
+    """The same picks, after checking that none is a traced mask."""
     for position, pick in enumerate(picks):
         if not isinstance(pick, bool) and is_traced(pick):
             raise SelectionError(
@@ -119,10 +122,10 @@ def outline_for(tree: PyTree, spec: Spec, is_leaf: IsLeaf) -> Outline:
     return Outline(tree, lambda value: id(value) not in opened and is_leaf(value))
 
 
-def _settle(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
+def _to_regions(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
     picks: list[TracedPick] = []
     try:
-        picks.extend(draft if type(draft) is bool else settle(draft) for draft in drafts)
+        picks.extend(draft if type(draft) is bool else to_region(draft) for draft in drafts)
     except OverflowError as error:
         name = quoted(outline.names[len(picks)])
         raise SelectionError(f"Cannot select elements of {name}: {error}.") from None
@@ -130,9 +133,9 @@ def _settle(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
 
 
 def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
-    """A parameter that JAX cannot see would silently stay as it is."""
+    """Refuse to train a parameter that JAX cannot see, since it would silently stay as it is."""
     leaves = query.outline.leaves
-    mutable = [p for p, role in enumerate(roles(query.outline)) if role is Role.MUTABLE]
+    mutable = [p for p, role in enumerate(query.outline.roles) if role is Role.MUTABLE]
     hidden = [position for position in mutable if would_train(leaves[position])]
     picks: list[Draft] = [True] * len(hidden)
     with contextlib.suppress(AttributeError, TypeError):  # a predicate that expects an array
@@ -145,7 +148,7 @@ def _check_nothing_is_hidden(spec: Spec, query: Query) -> None:
 
 
 def _check_patterns_reach_parameters(spec: Spec, query: Query, where: str) -> None:
-    found = roles(query.outline)
+    found = query.outline.roles
     for term, positive in spec._terms():
         if positive and isinstance(term, Locator) and not term.optional:
             for pattern, positions in term._reach(query):
@@ -157,13 +160,13 @@ def _check_patterns_reach_parameters(spec: Spec, query: Query, where: str) -> No
 
 
 def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
-    outline, found = query.outline, roles(query.outline)
+    outline, found = query.outline, query.outline.roles
     kind = type(outline.tree).__name__
     if not outline.leaves:
         return f"this {kind} has no leaves."
     if Role.PARAMETER not in found:
         return f"this {kind} has no parameters: {_explain_leaves(query.positions, query)}"
-    picks = _settle(outline, (is_parameter & trainable)._pick(query))
+    picks = _to_regions(outline, (is_parameter & trainable)._pick(query))
     if any(pick is not False for pick in picks):
         return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
     parameters = [quoted(outline.names[p]) for p in query.positions if found[p] is Role.PARAMETER]
@@ -177,7 +180,7 @@ def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
 
 
 def _explain_leaves(positions: Sequence[int], query: Query) -> str:
-    outline, found = query.outline, roles(query.outline)
+    outline, found = query.outline, query.outline.roles
     # The leaves that have a remedy are the ones that the user meant to train.
     positions = sorted(positions, key=lambda p: not remedies([found[p]]))
     facts = [
@@ -188,6 +191,6 @@ def _explain_leaves(positions: Sequence[int], query: Query) -> str:
 
 
 def resolve_among(outline: Outline, spec: Spec, positions: Sequence[int]) -> list[TracedPick]:
-    """What a spec selects of each leaf, if it is asked only about those at `positions`."""
-    picks = list(map(settle, spec._pick(Query(outline, positions))))
+    """Like `resolve`, but the spec is asked only about the leaves at `positions`."""
+    picks = list(map(to_region, spec._pick(Query(outline, positions))))
     return replaced([False] * len(outline.leaves), positions, picks)

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from treefreeze._errors import SelectionError, listed, printable, quoted
+from treefreeze._errors import SelectionError, listed, printable, quoted, quoted_list
 from treefreeze._regions.picks import Draft, Pick, fingerprint
 from treefreeze._regions.region import Region
 from treefreeze._specs.spec import Query, Spec
-from treefreeze._tree.leaves import Shape, is_inexact_array, shape_of, size_of
+from treefreeze._tree.leaves import is_inexact_array, shape_of, size_of
 from treefreeze._tree.outline import Node, Outline
+from treefreeze._types import Shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -50,6 +51,11 @@ class Selection(Spec):
         return [picks[position - root.start] for position in query.positions]
 
     def _align(self, root: Node, *, skip_new: bool = False) -> tuple[list[Pick], list[str]]:
+        """The pick for each leaf under `root`, and the selected names at which it has a hole.
+
+        Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
+        With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
+        """
         ends = [
             (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
             for node in root.walk()
@@ -78,7 +84,7 @@ class Selection(Spec):
                 picks.append(self._picks[own])
                 own += 1
         if own < len(self._names):
-            raise _another_tree(f"this one lacks {listed(list(map(quoted, self._names[own:])))}")
+            raise _another_tree(f"this one lacks {quoted_list(self._names[own:])}")
         return picks, holes
 
     def _check_leaf(self, own: int, name: str, leaf: Any) -> None:
@@ -109,34 +115,10 @@ class Selection(Spec):
         return f"<Selection of {self.size:,} in {total:,} elements: {listed(shown) or 'nothing'}>"
 
 
-def selection_of(outline: Outline, picks: list[Pick]) -> Selection:
-    return Selection(outline.names, tuple(map(shape_of, outline.leaves)), tuple(picks))
-
-
-def picks_of(selection: Selection) -> tuple[Pick, ...]:
-    """What is selected of each leaf of the selection's tree."""
-    return selection._picks
-
-
-def names_of(selection: Selection) -> tuple[str, ...]:
-    """The name of each leaf of the selection's tree, selected or not."""
-    return selection._names
-
-
-def shapes_of(selection: Selection) -> tuple[Shape | None, ...]:
-    """The shape of each leaf of the selection's tree. `None` for one that is not numeric."""
-    return selection._shapes
-
-
-def align(
-    selection: Selection, root: Node, *, skip_new: bool = False
-) -> tuple[list[Pick], list[str]]:
-    """The pick for each leaf under `root`, and the selected names at which it has a hole.
-
-    Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
-    With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
-    """
-    return selection._align(root, skip_new=skip_new)
+def selection_of(outline: Outline, picks: Mapping[int, Pick]) -> Selection:
+    """The selection of some leaves, by position. A shared leaf is given once, at its first."""
+    firsts = map(outline.first, range(len(outline.leaves)))
+    return Selection(outline.names, outline.shapes, tuple(picks.get(p, False) for p in firsts))
 
 
 def picked_size(shape: Shape | None, pick: Pick) -> int:

@@ -179,7 +179,10 @@ def display_name(function: Any) -> str:
 
 
 def named_and_excluded(spec: Spec) -> tuple[Spec, Spec]:
-    """Two specs whose difference is `spec`: `(a, b)` for `a - b`, and `(True, b)` for `~b`."""
+    """Two specs whose difference is `spec`: `(a, b)` for `a - b`, and `(True, b)` for `~b`.
+
+    A tie needs them apart: to name one member trains all, and to exclude one freezes all.
+    """
     if isinstance(spec, _Not):
         return Constant(True), spec.spec
     if not isinstance(spec, _And):

@@ -1,4 +1,4 @@
-"""All that a split knows, apart from the trained values."""
+"""The layout of a split: everything about it but the trained values."""
 
 import functools
 from collections.abc import Sequence
@@ -7,62 +7,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from treefreeze._errors import listed, quoted
 from treefreeze._regions.picks import Pick, packed_shape
-from treefreeze._regions.region import Region
+from treefreeze._regions.region import Packed, Region
 from treefreeze._rules.low_rank import Factoring, LowRank, LowRankRule
 from treefreeze._rules.mapped import MappedPart
 from treefreeze._rules.rule import Rule, reach_of
 from treefreeze._rules.tied import Sources
 from treefreeze._specs.selection import Selection
-from treefreeze._split.halves import Packed
-from treefreeze._tree import containers
-from treefreeze._tree.flatten import PyTree, flatten
-from treefreeze._tree.leaves import Shape, describe, is_numeric, shape_of
+from treefreeze._tree.flatten import flatten
+from treefreeze._tree.leaves import at_least_float32, describe, is_numeric, shape_of
 from treefreeze._tree.outline import Outline
+from treefreeze._types import Operands, PyTree, Shape
 
 
-class Structure:
-    """A model without its leaves. Those of like models are equal.
-
-    Attributes:
-        treedef: JAX's structure, which has a shared NNX variable at each of its places.
-        names: The name of each leaf.
-        shapes: The shape of each leaf.
-        aliases: For each later position of a shared leaf, its first.
-        unflatten: Builds a model from leaves, with its variables shared as they were.
-    """
-
-    def __init__(self, outline: Outline, *, sharing: bool = True) -> None:
-        self.treedef, self.names = outline.treedef, outline.names
-        self.shapes: tuple[Any, ...] = tuple(map(shape_of, outline.leaves))
-        self.aliases, self.unflatten = (
-            containers.shared_variables(outline.tree) if sharing else ({}, self.treedef.unflatten)
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Structure) and (
-            (self.treedef, self.shapes, self.aliases)
-            == (other.treedef, other.shapes, other.aliases)
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.names, self.shapes))
-
-    def __reduce__(self) -> Any:
-        # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
-        blanks = [np.zeros(())] * len(self.names)
-        return _structure_like, (self.unflatten(blanks), self.shapes)
-
-
-def _structure_like(model: PyTree, shapes: tuple[Any, ...]) -> Structure:
-    structure = Structure(Outline(model))
-    structure.shapes = shapes
-    return structure
-
-
-class Trained(NamedTuple):
+class TrainedLeaf(NamedTuple):
     """A leaf of which some or all trains.
 
     Attributes:
@@ -103,7 +64,7 @@ class Parameter(NamedTuple):
         pick: What the array holds of that.
     """
 
-    leaf: Trained
+    leaf: TrainedLeaf
     factor: str
     name: str
     full_shape: Shape
@@ -124,7 +85,7 @@ class Layout:
     """What a `Rest` holds.
 
     Attributes:
-        structure: The model's.
+        outline: The model's, blank.
         kept: The model's leaves. `None` for an alias, and for a leaf that `params` replaces whole.
         trained: The leaves that train, in tree order and without aliases.
         rules: The rules, resolved.
@@ -134,25 +95,25 @@ class Layout:
 
     def __init__(
         self,
-        structure: Structure,
+        outline: Outline,
         kept: Sequence[Any],
-        trained: Sequence[Trained],
+        trained: Sequence[TrainedLeaf],
         rules: Sequence[Rule] = (),
         masters: bool = False,
         numbers: tuple[int, ...] = (),
     ) -> None:
-        self.structure, self.kept, self.trained = structure, list(kept), tuple(trained)
+        self.outline, self.kept, self.trained = outline, list(kept), tuple(trained)
         self.rules, self.masters, self.numbers = tuple(rules), masters, numbers
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.structure.names
+        return self.outline.names
 
     def unflatten(self, leaves: Sequence[Any]) -> PyTree:
-        return self.structure.unflatten(leaves)
+        return self.outline.unflatten(leaves)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.kept, self.trained, self.rules), (self.structure, self.masters, self.numbers)
+        return (self.kept, self.trained, self.rules), (self.outline, self.masters, self.numbers)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Layout":
@@ -160,14 +121,14 @@ class Layout:
 
     def keeping(self, kept: Sequence[Any]) -> "Layout":
         """The same layout, around other frozen leaves."""
-        return Layout(self.structure, kept, self.trained, self.rules, self.masters, self.numbers)
+        return Layout(self.outline, kept, self.trained, self.rules, self.masters, self.numbers)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
         """One entry for each leaf of `params`."""
         result = []
         for leaf in self.trained:
-            name, shape = self.names[leaf.position], self.structure.shapes[leaf.position]
+            name, shape = self.names[leaf.position], self.outline.shapes[leaf.position]
             if leaf.factoring:
                 forms: Any = leaf.factoring.shapes(shape), leaf.factoring.picks(shape, leaf.pick)
                 for factor, *form in zip(("down", "up"), *forms, strict=True):
@@ -176,15 +137,14 @@ class Layout:
                 result.append(Parameter(leaf, "", name, shape, leaf.free))
         return result
 
-    def dtype_in_params(self, leaf: Trained) -> Any:
+    def dtype_in_params(self, leaf: TrainedLeaf) -> np.dtype:
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        return np.dtype(np.float32) if self.masters and jnp.finfo(dtype).bits < 32 else dtype
+        return at_least_float32(dtype) if self.masters else dtype
 
     def picks(self) -> list[Pick]:
         """What trains of each leaf, under all of its names."""
         own = {leaf.position: leaf.pick for leaf in self.trained}
-        aliases = self.structure.aliases
-        picks = (own.get(aliases.get(p, p), False) for p in range(len(self.names)))
+        picks = (own.get(self.outline.first(p), False) for p in range(len(self.names)))
         return [pick.on_host() if isinstance(pick, Region) else pick for pick in picks]
 
     def adaptable(self) -> list[int]:
@@ -194,14 +154,14 @@ class Layout:
             for rule in self.rules
             if isinstance(rule, LowRankRule)
             for position, pick in enumerate(reach_of(rule)[0])
-            if pick is not False and rule.adapts(self.structure.shapes[position])
+            if pick is not False and rule.adapts(self.outline.shapes[position])
         }
         return sorted(reached)
 
     def selection(self) -> Selection:
-        return Selection(self.names, self.structure.shapes, tuple(self.picks()))
+        return Selection(self.names, self.outline.shapes, tuple(self.picks()))
 
-    def as_params(self, arrays: Sequence[Any]) -> PyTree:
+    def as_params(self, arrays: Sequence[ArrayLike]) -> PyTree:
         """The tree that `split` returns, from one array for each of `parameters`."""
         leaves: list[Any] = [None] * len(self.names)
         for parameter, array in zip(self.parameters, arrays, strict=True):
@@ -211,9 +171,9 @@ class Layout:
             elif not parameter.factor and isinstance(parameter.pick, Region):
                 array = Packed(array)
             leaves[position] = array
-        return self.structure.treedef.unflatten(leaves)
+        return self.outline.treedef.unflatten(leaves)
 
-    def arrays_of(self, params: PyTree) -> list[Any]:
+    def arrays_of(self, params: PyTree) -> Operands:
         """The inverse of `as_params`.
 
         Raises:

@@ -7,23 +7,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from treefreeze._errors import SelectionError, listed, quoted, warn
 from treefreeze._regions.arrays import mesh_sharding
-from treefreeze._regions.picks import Pick, difference, intersection, union, within
-from treefreeze._regions.region import Points, places_of
+from treefreeze._regions.picks import (
+    Pick,
+    Picks,
+    difference_by_leaf,
+    intersection,
+    intersection_by_leaf,
+    union,
+    within,
+)
+from treefreeze._regions.region import Points, gather_map
 from treefreeze._rules.bounded import BoundedRule, check_fits
 from treefreeze._rules.low_rank import Factoring, LowRankRule, factoring
 from treefreeze._rules.mapped import MappedPart, MappedRule
 from treefreeze._rules.rule import Rule
-from treefreeze._rules.tied import Picks, TiedRule, Ties
+from treefreeze._rules.tied import TiedRule, Ties
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import check_reach, concrete, resolve_trainable
 from treefreeze._specs.selection import selection_of
-from treefreeze._specs.spec import named_and_excluded
-from treefreeze._split.layout import Layout, Structure, Trained
+from treefreeze._specs.spec import Spec, named_and_excluded
+from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._tree.leaves import is_array, is_number
-from treefreeze._tree.outline import Outline, Role, roles
+from treefreeze._tree.outline import Outline, Role
 
 _MAY_OVERLAP = [{TiedRule, BoundedRule}, {TiedRule, MappedRule}, {BoundedRule}]
 
@@ -49,37 +58,44 @@ def plan(
     if trainable is True and factorings and not allow_empty:
         planner.warn_of_full_training(trained)
     leaves = planner.describe(trained, factorings)
-    return _layout(outline, planner.structure, leaves, planner.resolved, masters)
+    return _layout(outline, outline.blank(), leaves, planner.resolved, masters)
 
 
 def plan_picks(outline: Outline, picks: Sequence[Pick]) -> Layout:
     """The layout for resolved picks, in which each place of a shared variable is its own leaf."""
     trained = [
-        Trained(position, _dtype(outline.leaves[position]), pick)
+        TrainedLeaf(position, _dtype(outline.leaves[position]), pick)
         for position, pick in enumerate(picks)
         if pick is not False
     ]
-    return _layout(outline, Structure(outline, sharing=False), trained, (), masters=False)
+    return _layout(outline, outline.blank(sharing=False), trained, (), masters=False)
 
 
 def _layout(
-    outline: Outline, structure: Structure, trained: list[Trained], rules: Any, masters: bool
+    outline: Outline,
+    blank: Outline,
+    trained: list[TrainedLeaf],
+    rules: Sequence[Rule],
+    masters: bool,
 ) -> Layout:
     whole = {leaf.position for leaf in trained if leaf.pick is True and not leaf.factoring}
-    gone = whole | structure.aliases.keys()
+    gone = whole | blank.aliases.keys()
     kept = [None if position in gone else leaf for position, leaf in enumerate(outline.leaves)]
-    numbers = [position for position, leaf in enumerate(kept) if is_number(leaf)]
-    found = roles(outline) if numbers else []
-    numbers = tuple(position for position in numbers if found[position] is Role.PARAMETER)
-    return Layout(structure, kept, trained, rules, masters, numbers)
+    numbers = tuple(
+        p for p, leaf in enumerate(kept) if is_number(leaf) and outline.roles[p] is Role.PARAMETER
+    )
+    return Layout(blank, kept, trained, rules, masters, numbers)
 
 
-def _dtype(leaf: Any) -> Any:
+def _dtype(leaf: Any) -> DTypeLike:
     return leaf.dtype if is_array(leaf) else jnp.result_type(leaf)
 
 
-def _as_argument(pick: Any) -> Any:
-    """Scattered indices may be many, and may change, so compiled code takes them as arguments."""
+def _as_argument(pick: Pick | None) -> Any:
+    """Put scattered indices on the device, so that compiled code takes them as arguments.
+
+    They may be many, and may change from one selection to the next.
+    """
     return pick.on_device() if isinstance(pick, Points) else pick
 
 
@@ -87,33 +103,30 @@ class _Planner:
     """A model, and what each rule's specs select of it."""
 
     def __init__(self, outline: Outline, rules: Sequence[Any]) -> None:
-        self.outline, self.structure, self.rules = outline, Structure(outline), rules
+        self.outline, self.rules = outline, rules
         self.members = [[self._reach(rule, spec) for spec in rule._specs] for rule in rules]
         pairs = list(zip(rules, self.members, strict=True))
-        self.resolved = [rule._resolved(tuple(map(self._as_spec, own))) for rule, own in pairs]
+        self.resolved = [
+            rule._resolved(tuple(selection_of(outline, picks) for picks in own))
+            for rule, own in pairs
+        ]
         ties = [(rule, members) for rule, members in pairs if isinstance(rule, TiedRule)]
-        self.ties = Ties(ties, outline.names, self.structure.shapes)
+        self.ties = Ties(ties, outline.names, outline.shapes)
 
     def _resolve(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
-        outline, aliases = self.outline, self.structure.aliases
+        outline, aliases = self.outline, self.outline.aliases
         picks = resolve_trainable(
             outline, trainable, frozen, aliases=aliases, allow_empty=allow_empty
         )
         pairs = enumerate(concrete(outline, picks))
         return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
 
-    def _reach(self, rule: Rule, spec: Any) -> Picks:
+    def _reach(self, rule: Rule, spec: Spec) -> Picks:
         try:
             check_reach(self.outline, spec)
             return self._resolve(spec, False, allow_empty=True)
         except SelectionError as error:
             raise SelectionError(f"In {rule._kind()}: {error}") from None
-
-    def _as_spec(self, picks: Picks) -> Any:
-        aliases, count = self.structure.aliases, len(self.outline.leaves)
-        return selection_of(
-            self.outline, [picks.get(aliases.get(p, p), False) for p in range(count)]
-        )
 
     def select(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
         if not any(isinstance(rule, TiedRule) for rule in self.rules):
@@ -121,8 +134,10 @@ class _Planner:
         self._resolve(trainable, False, allow_empty)
         named, excluded = named_and_excluded(as_spec(trainable))
         offered = self.ties.closure(self._resolve(named, False, allow_empty=True))
-        left = self._resolve(self._as_spec(offered) - excluded, frozen, allow_empty=True)
-        trained = _without(offered, self.ties.closure(_without(offered, left)))
+        left = self._resolve(
+            selection_of(self.outline, offered) - excluded, frozen, allow_empty=True
+        )
+        trained = difference_by_leaf(offered, self.ties.closure(difference_by_leaf(offered, left)))
         if not trained and not allow_empty:
             raise SelectionError(
                 f"Nothing to train: frozen={frozen!r} covers all that trainable={trainable!r} "
@@ -131,11 +146,11 @@ class _Planner:
         return trained
 
     def factorings(self, trained: Picks, allow_empty: bool) -> dict[int, Factoring]:
-        result, names, shapes = {}, self.outline.names, self.structure.shapes
+        result, names, shapes = {}, self.outline.names, self.outline.shapes
         for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
             if not isinstance(rule, LowRankRule):
                 continue
-            reached = _among(members[0], trained)
+            reached = intersection_by_leaf(members[0], trained)
             shown = listed([quoted(names[position]) for position in members[0]]) or "nothing"
             if not (reached or rule.optional or allow_empty):
                 raise SelectionError(
@@ -161,7 +176,7 @@ class _Planner:
                 "train them all, write trainable=is_parameter."
             )
 
-    def describe(self, trained: Picks, factorings: dict[int, Factoring]) -> list[Trained]:
+    def describe(self, trained: Picks, factorings: dict[int, Factoring]) -> list[TrainedLeaf]:
         governed = self._governed(trained)
         followers = self.ties.followers(trained)
         result = []
@@ -173,23 +188,20 @@ class _Planner:
             for index, own in governed[position]:
                 rule = self.resolved[index]
                 if isinstance(rule, BoundedRule) and position in self.members[index][0]:
-                    name, shape = self.outline.names[position], self._shape(position)
+                    name, shape = self.outline.names[position], self.outline.shapes[position]
                     check_fits(self.rules[index], name, shape, dtype)
                 elif isinstance(rule, MappedRule) and (own := intersection(own, free)) is not False:
                     mappings.append(MappedPart(index, within(free, own)))
             for source in sources.positions if sources else ():
                 self._check_same_kind(position, source)
-            places = places_of(pick) if isinstance(pick, Points) else None
+            places = gather_map(pick) if isinstance(pick, Points) else None
             with jax.ensure_compile_time_eval():
                 places = None if places is None else jnp.asarray(places)
             picks = _as_argument(pick), _as_argument(untied)
             sharding = mesh_sharding(self.outline.leaves[position]) if sources else None
             how = sources, tuple(mappings), factorings.get(position), places, sharding
-            result.append(Trained(position, dtype, *picks, *how))
+            result.append(TrainedLeaf(position, dtype, *picks, *how))
         return result
-
-    def _shape(self, position: int) -> Any:
-        return self.structure.shapes[position]
 
     def _check_same_kind(self, *positions: int) -> None:
         if len({jnp.iscomplexobj(self.outline.leaves[p]) for p in positions}) > 1:
@@ -202,9 +214,9 @@ class _Planner:
         for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
             reached: Picks = {}
             for position, pick in itertools.chain(*(picks.items() for picks in members)):
-                if not isinstance(rule, LowRankRule) or rule.adapts(self._shape(position)):
+                if not isinstance(rule, LowRankRule) or rule.adapts(self.outline.shapes[position]):
                     reached[position] = union(reached.get(position, False), pick)
-            for position, pick in _among(self.ties.closure(reached), trained).items():
+            for position, pick in intersection_by_leaf(self.ties.closure(reached), trained).items():
                 governed[position].append((index, pick))
         for position, own in governed.items():
             for (i, left), (j, right) in itertools.combinations(own, 2):
@@ -217,13 +229,3 @@ class _Planner:
                         "from the other with `-`, or list all the members of a tie in one `tied`."
                     )
         return governed
-
-
-def _among(picks: Picks, others: Picks) -> Picks:
-    shared = {p: intersection(pick, others.get(p, False)) for p, pick in picks.items()}
-    return {position: pick for position, pick in shared.items() if pick is not False}
-
-
-def _without(picks: Picks, others: Picks) -> Picks:
-    left = {p: difference(pick, others.get(p, False)) for p, pick in picks.items()}
-    return {position: pick for position, pick in left.items() if pick is not False}

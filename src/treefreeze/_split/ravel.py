@@ -9,19 +9,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from treefreeze._errors import quoted
-from treefreeze._regions.arrays import as_vector, laid_out, mesh_sharding, sharded_like
+from treefreeze._regions.arrays import as_vector, mesh_sharding, sharded_like, with_sharding
 from treefreeze._regions.picks import flat_indices, take
 from treefreeze._rules.rule import Via, element_name
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest, layout_of, split
-from treefreeze._split.values import dense_leaves, model_leaves
+from treefreeze._split.values import model_leaves
 from treefreeze._tree import leaves
-from treefreeze._tree.flatten import PyTree, flatten
-from treefreeze._tree.outline import Outline, Role, roles
+from treefreeze._tree.flatten import flatten
+from treefreeze._tree.outline import Outline, Role
+from treefreeze._types import Operand, PyTree
 
 
 @jax.tree_util.register_pytree_node_class
@@ -34,7 +37,9 @@ class Unravel:
 
     __module__ = "treefreeze"
 
-    def __init__(self, rest: Rest, shardings: tuple[Any, ...], parameters: tuple[int, ...]) -> None:
+    def __init__(
+        self, rest: Rest, shardings: tuple[NamedSharding | None, ...], parameters: tuple[int, ...]
+    ) -> None:
         # Where each array of `params` belongs, and the positions of the model's parameters.
         self._rest, self._shardings, self._parameters = rest, shardings, parameters
 
@@ -64,8 +69,8 @@ class Unravel:
         ):
             values, dtype = vector[slice(*span)], layout.dtype_in_params(parameter.leaf)
             values = values if jnp.issubdtype(dtype, jnp.complexfloating) else values.real
-            arrays.append(laid_out(values.astype(dtype).reshape(parameter.shape), sharding))
-        return layout.unflatten(dense_leaves(model_leaves(layout, arrays)))
+            arrays.append(with_sharding(values.astype(dtype).reshape(parameter.shape), sharding))
+        return layout.unflatten(model_leaves(layout, arrays))
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -91,8 +96,7 @@ class Unravel:
         """The vector of the free elements of a tree like the model, such as a guess or a prior."""
         layout = layout_of(self._rest)
         _check_model_units(layout, "`pack`")
-        blank = layout.structure.treedef.unflatten([np.zeros(())] * len(layout.names))
-        found, arrays = Outline(blank).counterparts(tree, "tree"), []
+        found, arrays = layout.outline.counterparts(tree, "tree"), []
         for parameter in layout.parameters:
             leaf = found[parameter.leaf.position]
             if leaves.shape_of(leaf) != parameter.full_shape:
@@ -138,12 +142,12 @@ def ravel(
     """
     params, rest = split(tree, trainable=trainable, frozen=frozen, via=via, masters=False)
     arrays = flatten(params)[0]
-    parameters = (p for p, role in enumerate(roles(Outline(tree))) if role is Role.PARAMETER)
+    parameters = (p for p, role in enumerate(Outline(tree).roles) if role is Role.PARAMETER)
     unravel = Unravel(rest, tuple(map(mesh_sharding, arrays)), tuple(parameters))
     return _joined(arrays, [array.dtype for array in arrays]), unravel
 
 
-def _joined(arrays: Sequence[Any], own_dtypes: Sequence[Any]) -> Inexact[Array, " n"]:
+def _joined(arrays: Sequence[Operand], own_dtypes: Sequence[DTypeLike]) -> Inexact[Array, " n"]:
     dtypes = {*own_dtypes, *(x.dtype for x in arrays if leaves.is_inexact_array(x))}
     if len(dtypes) > 1:  # float32 holds each narrower float, and JAX cannot promote float8
         dtypes = {dtype if dtype.itemsize >= 4 else np.dtype(np.float32) for dtype in dtypes}
@@ -162,7 +166,7 @@ def _check_model_units(layout: Layout, what: str) -> None:
             )
 
 
-def _filled(kept: list[Any], parameters: set[int], fill: Any) -> list[Any]:
+def _filled(kept: list[Any], parameters: set[int], fill: ArrayLike) -> list[ArrayLike | None]:
     def filled(leaf: Any) -> Any:
         if leaves.is_number(leaf):
             return fill if leaves.is_traced(fill) else type(leaf)(fill)

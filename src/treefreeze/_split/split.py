@@ -1,7 +1,7 @@
-"""`split`: a model as its trainable values, and the rest."""
+"""`split`, and the `Rest` that it returns beside `params`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._regions.picks import Pick, take
+from treefreeze._regions.region import Packed
 from treefreeze._rules.low_rank import LowRank
 from treefreeze._rules.rule import Rule, Via, as_rules
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.selection import Selection
-from treefreeze._split.halves import Packed, combine_halves
 from treefreeze._split.layout import Layout
 from treefreeze._split.planning import plan, plan_picks
-from treefreeze._split.values import initial_arrays, limits_of, model_leaves, plain_leaves
+from treefreeze._split.values import initial_arrays, limits_of, plain_leaves
 from treefreeze._tree.containers import register_with_flax
-from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._tree.flatten import Skeleton, flatten
 from treefreeze._tree.leaves import is_array
 from treefreeze._tree.outline import Outline, SetAside
-from treefreeze._tree.skeleton import Skeleton
+from treefreeze._types import PyTree
 
 
 class _Flat(NamedTuple):
@@ -161,7 +161,7 @@ def split_picks(outline: Outline, picks: Sequence[Pick]) -> tuple[PyTree, Rest]:
     return layout.as_params(arrays), Rest(layout)
 
 
-def layout_of(rest: Any) -> Layout:
+def layout_of(rest: object) -> Layout:
     if not isinstance(rest, Rest):
         raise TypeError(
             f"Expected the `rest` from `params, rest = split(model)`, not {type(rest).__name__}. "
@@ -170,37 +170,7 @@ def layout_of(rest: Any) -> Layout:
     return rest._layout
 
 
-def composite_leaves(params: PyTree, rest: Rest) -> list[Any]:
-    """The model's leaves, with a `Patched` or an `Adapted` where a block or two factors train."""
+def combine_split(params: PyTree, rest: Rest) -> PyTree:
+    """`combine`, for the two results of `split`."""
     layout = layout_of(rest)
-    return model_leaves(layout, layout.arrays_of(params))
-
-
-def combine(*pytrees: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
-    """Undo `split` or `partition`. Frozen elements come back bit for bit.
-
-    Args:
-        *pytrees: `params` and `rest` from `split`. Or the halves from `partition`, in any order:
-            at each place the first leaf that is not `None` wins.
-        is_leaf: For halves, subtrees for which this is `True` count as leaves.
-
-    Returns:
-        A plain model, with the original's containers and dtypes, and low-rank parts merged. It is
-        differentiable in every argument. To differentiate a function of it, `combined` is faster.
-
-    Raises:
-        ValueError: The trees do not belong together.
-
-    Examples:
-        >>> params, rest = tfz.split(jnp.arange(4.0), trainable=tfz.index[:2])
-        >>> tfz.combine(jax.tree.map(lambda x: x + 10, params), rest).tolist()
-        [10.0, 11.0, 2.0, 3.0]
-    """
-    rests = [tree for tree in pytrees if isinstance(tree, Rest)]
-    if not rests or len(rests) == len(pytrees) > 1:
-        return combine_halves(*pytrees, is_leaf=is_leaf)
-    if len(pytrees) != 2:
-        raise TypeError("combine takes a `Rest` with the `params` of the same split, and no more.")
-    [params] = (tree for tree in pytrees if tree is not rests[0])
-    layout = layout_of(rests[0])
     return layout.unflatten(plain_leaves(layout, layout.arrays_of(params)))

@@ -2,28 +2,29 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jaxtyping import Array, ArrayLike
 
-from treefreeze._regions.arrays import laid_out
-from treefreeze._regions.composite import Adapted, Patched
+from treefreeze._regions.arrays import with_sharding
 from treefreeze._regions.picks import Pick, packed_shape, take, within
-from treefreeze._regions.region import Block, Points, Region, put_by_gather
+from treefreeze._regions.region import Points, Region, put_by_gather
 from treefreeze._rules.bounded import BoundedRule, onto_limits, packed_limits
 from treefreeze._rules.low_rank import initial_factors
 from treefreeze._rules.mapped import from_model, to_model
 from treefreeze._rules.rule import first_element, reach_of
-from treefreeze._split.layout import Layout, Trained
+from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._tree.leaves import as_strong_array, is_array, is_too_wide, is_traced, on_host
+from treefreeze._types import NDArray, Operand, Operands
 
 
-def packed(pick: Pick, leaf: Any) -> Any:
-    """What is picked of a leaf, sharded like it as far as the packed shape allows."""
+def take_sharded(pick: Pick, leaf: Any) -> ArrayLike:
+    """The picked elements of a leaf, sharded like it as far as the packed shape allows."""
     values = take(pick, leaf)
     sharding = None if is_traced(values) else getattr(leaf, "sharding", None)
     if isinstance(pick, Region) and isinstance(sharding, NamedSharding):
@@ -33,7 +34,7 @@ def packed(pick: Pick, leaf: Any) -> Any:
 
 def initial_arrays(
     layout: Layout, leaves: Sequence[Any], known: Mapping[int, Pick] | None = None
-) -> list[Any]:
+) -> list[Array]:
     """The arrays of `params` for a model's leaves. It checks that they obey the rules.
 
     `known` has, by position, free elements that the caller will overwrite. Training may have taken
@@ -41,7 +42,7 @@ def initial_arrays(
     """
     rules: Any = layout.rules
     free = {
-        leaf.position: as_strong_array(packed(leaf.free, leaves[leaf.position])).astype(
+        leaf.position: as_strong_array(take_sharded(leaf.free, leaves[leaf.position])).astype(
             layout.dtype_in_params(leaf)
         )
         for leaf in layout.trained
@@ -53,7 +54,7 @@ def initial_arrays(
     limits, arrays = limits_of(layout), []
     for leaf in layout.trained:
         position = leaf.position
-        name, shape = layout.names[position], layout.structure.shapes[position]
+        name, shape = layout.names[position], layout.outline.shapes[position]
         if leaf.factoring:
             rule, dtype = rules[leaf.factoring.rule], layout.dtype_in_params(leaf)
             arrays += initial_factors(rule, leaf.factoring, name, shape, leaf.pick, dtype)
@@ -70,11 +71,11 @@ def initial_arrays(
     return arrays
 
 
-def _dtype(leaf: Trained) -> Any:
+def _dtype(leaf: TrainedLeaf) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(leaf.dtype)
 
 
-def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int, Any]) -> None:
+def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int, Array]) -> None:
     own, (first, *_) = leaves[leaf.position], leaf.sources.positions
     if leaf.sources.index is None and own is leaves[first]:
         return
@@ -83,7 +84,7 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
         return
     own, wanted = on_host(own), on_host(wanted).astype(own.dtype)
     if (wrong := np.asarray((own != wanted) & ((own == own) | (wanted == wanted)))).any():
-        names, shapes = layout.names, layout.structure.shapes
+        names, shapes = layout.names, layout.outline.shapes
         element, place = first_element(
             names[leaf.position], shapes[leaf.position], leaf.pick, wrong
         )
@@ -100,20 +101,20 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
         )
 
 
-def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
+def limits_of(layout: Layout) -> dict[int, tuple[Array, Array]]:
     """By position, the low and high limits of the free elements of each leaf that has any."""
     rules = [rule for rule in layout.rules if isinstance(rule, BoundedRule)]
     reaches = [reach_of(rule)[0] for rule in rules]
     by_position = {leaf.position: leaf for leaf in layout.trained}
     limits: dict[int, Any] = {}
 
-    def so_far(position: int) -> Any:
+    def so_far(position: int) -> tuple[Array, ...]:
         leaf = by_position[position]
-        shape = packed_shape(leaf.free, layout.structure.shapes[position])
+        shape = packed_shape(leaf.free, layout.outline.shapes[position])
         none = (jnp.full(shape, x, layout.dtype_in_params(leaf)) for x in (-np.inf, np.inf))
         return limits.get(position) or tuple(none)
 
-    def tighten(position: int, low: Any, high: Any) -> None:
+    def tighten(position: int, low: Array, high: Array) -> None:
         least, most = so_far(position)
         limits[position] = (
             jnp.maximum(least, low.reshape(least.shape).astype(least.dtype)),
@@ -123,7 +124,7 @@ def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
     for (rule, reached), leaf in itertools.product(
         zip(rules, reaches, strict=True), layout.trained
     ):
-        position, shape = leaf.position, layout.structure.shapes[leaf.position]
+        position, shape = leaf.position, layout.outline.shapes[leaf.position]
         if reached[position] is False or leaf.factoring:
             continue
         low, high = packed_limits(rule, reached[position], shape, _dtype(leaf), leaf.pick)
@@ -139,8 +140,8 @@ def limits_of(layout: Layout) -> dict[int, tuple[Any, Any]]:
     return limits
 
 
-def within_limits(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
-    """The arrays of `params`, which it checks against their bounds as it would a model's."""
+def within_limits(layout: Layout, arrays: Sequence[Operand]) -> Operands:
+    """Check the arrays of `params` against their bounds, as `onto_limits` checks a model's."""
     limits, result = limits_of(layout), []
     for (leaf, _, name, shape, free), values in zip(layout.parameters, arrays, strict=True):
         if leaf.position in limits:
@@ -150,8 +151,8 @@ def within_limits(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
     return result
 
 
-def misfit_of_maps(layout: Layout, arrays: Sequence[Any], leaves: Sequence[Any]) -> str | None:
-    """The name of a leaf to whose values its maps do not take the arrays of `params`, if any."""
+def misfit_of_maps(layout: Layout, arrays: Sequence[Operand], leaves: Sequence[Any]) -> str | None:
+    """The name of a leaf whose values differ from what its maps make of `arrays`, if any."""
     mapped = [leaf for leaf in layout.trained if leaf.mappings]
     values = trained_values(layout, arrays) if mapped else {}
     for leaf in mapped:
@@ -165,7 +166,7 @@ def misfit_of_maps(layout: Layout, arrays: Sequence[Any], leaves: Sequence[Any])
     return None
 
 
-def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
+def trained_values(layout: Layout, arrays: Sequence[Operand]) -> dict[int, Any]:
     """By position, each trained leaf's packed values in its own dtype, or its two factors."""
     free: dict[int, Any] = {}
     for parameter, array in zip(layout.parameters, arrays, strict=True):
@@ -192,43 +193,38 @@ def trained_values(layout: Layout, arrays: Sequence[Any]) -> dict[int, Any]:
     return values
 
 
-def model_leaves(layout: Layout, arrays: Sequence[Any]) -> list[Any]:
-    """The model's leaves, with a `Patched` or an `Adapted` where a block or two factors train."""
-    leaves, values = list(layout.kept), trained_values(layout, arrays)
-    for leaf in layout.trained:
-        leaves[leaf.position] = _whole(leaf, leaves[leaf.position], values[leaf.position])
-    aliases = layout.structure.aliases
-    return [leaves[aliases.get(position, position)] for position in range(len(leaves))]
-
-
-def _whole(leaf: Trained, base: Any, values: Any) -> Any:
-    pick: Any = leaf.pick
-    if factoring := leaf.factoring:
-        down, up = values
-        return Adapted(base, down, up * (factoring.alpha / factoring.rank), factoring.in_axes, pick)
-    if pick is True:
-        return laid_out(values, leaf.sharding)
-    if isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick)):
-        return Patched(base, pick, values)
+def whole_leaf(leaf: TrainedLeaf, base: Any, values: Any) -> NDArray:
+    """A trained leaf as one array, from what the layout keeps of it and its `trained_values`."""
+    pick = leaf.pick
+    if leaf.factoring:
+        return leaf.factoring.merged(base, pick, *values)
     if isinstance(pick, Points) and leaf.places is not None and not is_too_wide(base):
         return put_by_gather(pick, leaf.places, base, values)
-    return pick.put(base, values)
+    return (
+        pick.put(base, values) if isinstance(pick, Region) else with_sharding(values, leaf.sharding)
+    )
 
 
-def dense_leaves(leaves: Sequence[Any]) -> list[Any]:
-    """The same leaves, with each composite one built, once."""
-    built = {id(x): x for x in leaves if isinstance(x, Patched | Adapted)}
-    built = {key: x.dense() for key, x in built.items()}
-    return [built.get(id(leaf), leaf) for leaf in leaves]
-
-
-def plain_leaves(layout: Layout, arrays: Sequence[Any], *, merge: bool = True) -> list[Any]:
-    """The leaves of the model that `combine` gives. Without `merge`, factors are left out."""
-    leaves = model_leaves(layout, arrays)
-    leaves = dense_leaves([x.base if isinstance(x, Adapted) and not merge else x for x in leaves])
+def model_leaves(
+    layout: Layout,
+    arrays: Sequence[Operand],
+    build: Callable[[TrainedLeaf, Any, Any], Any] = whole_leaf,
+) -> list[Any]:
+    """The model's leaves for the arrays of `params`. `build` makes each one that trains."""
+    leaves, values = list(layout.kept), trained_values(layout, arrays)
     for leaf in layout.trained:
+        leaves[leaf.position] = build(leaf, leaves[leaf.position], values[leaf.position])
+    return [leaves[layout.outline.first(position)] for position in range(len(leaves))]
+
+
+def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = True) -> list[Any]:
+    """The leaves of the model that `combine` gives. Without `merge`, factors are left out."""
+
+    def build(leaf: TrainedLeaf, base: Any, values: Any) -> NDArray:
+        whole = base if leaf.factoring and not merge else whole_leaf(leaf, base, values)
         # JAX trains a rounded copy of a float64 NumPy array, but the model keeps its dtype.
-        values = leaves[leaf.position]
-        if is_array(values) and values.dtype != leaf.dtype and not is_traced(values):
-            leaves[leaf.position] = np.asarray(values).astype(leaf.dtype)
-    return leaves
+        if is_array(whole) and whole.dtype != leaf.dtype and not is_traced(whole):
+            return np.asarray(whole).astype(leaf.dtype)
+        return whole
+
+    return model_leaves(layout, arrays, build)

@@ -9,15 +9,16 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
-from treefreeze._tree.leaves import Shape, committed_sharding
+from treefreeze._tree.leaves import committed_sharding
+from treefreeze._types import Shape
 
 _SMALL = 1024  # elements; a larger array costs more to copy than to pass
 _FEWEST, _MOST = 8, 48  # arrays in a bundle; XLA is slow to compile a longer one
@@ -40,7 +41,7 @@ class Bundling:
     bundles: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
-    def of(cls, arrays: Sequence[Any], kinds: Sequence[Hashable]) -> "Bundling":
+    def of(cls, arrays: Sequence[Array], kinds: Sequence[Hashable]) -> "Bundling":
         """Bundle small arrays of one kind together. Those whose kind is `None` stay loose."""
         small = collections.defaultdict(list)
         for position, array in enumerate(arrays):
@@ -68,11 +69,11 @@ class Bundling:
         sizes = (math.prod(self.shapes[position]) for position in bundle[:-1])
         return list(itertools.accumulate(sizes, initial=0))
 
-    def store(self, arrays: Sequence[Any]) -> list[Any]:
+    def store(self, arrays: Sequence[Array]) -> list[Array]:
         vectors = (jnp.concatenate([arrays[p].ravel() for p in bundle]) for bundle in self.bundles)
         return [*(arrays[position] for position in self.loose), *vectors]
 
-    def store_on_host(self, arrays: Sequence[Any]) -> list[Any]:
+    def store_on_host(self, arrays: Sequence[Array]) -> list[Array]:
         """`store`, without compiling anything."""
         stored = [arrays[position] for position in self.loose]
         for bundle in self.bundles:
@@ -81,7 +82,7 @@ class Bundling:
             stored.append(jax.device_put(vector, committed_sharding(arrays[bundle[0]])))
         return stored
 
-    def fetch(self, stored: Sequence[Any], anchors: Sequence[Any]) -> list[Any]:
+    def fetch(self, stored: Sequence[Array], anchors: Sequence[Array]) -> list[Array]:
         """The inverse of `store`. `anchors` are this bundling's own, as arrays."""
         arrays = dict(zip(self.loose, stored, strict=False))
         if self.bundles:
@@ -90,11 +91,13 @@ class Bundling:
 
 
 @functools.lru_cache(8)  # so that the code for old selections is freed
-def _unbundler(bundling: Bundling) -> Any:
+def _unbundler(bundling: Bundling) -> Callable[..., dict[int, Array]]:
     return jax.jit(functools.partial(_unbundle, bundling), inline=True)
 
 
-def _unbundle(bundling: Bundling, vectors: Sequence[Any], anchors: Sequence[Any]) -> dict[int, Any]:
+def _unbundle(
+    bundling: Bundling, vectors: Sequence[Array], anchors: Sequence[Array]
+) -> dict[int, Array]:
     arrays, traced = {}, dict(zip(bundling.anchors, anchors, strict=True))
     for bundle, vector in zip(bundling.bundles, vectors, strict=True):
         starts = bundling.starts(bundle)

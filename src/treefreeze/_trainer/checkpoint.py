@@ -1,4 +1,4 @@
-"""Filling a trainer's trees from a checkpoint, each leaf exactly as it was saved."""
+"""A whole training run in one file. `docs/checkpoints.md` has the format."""
 
 import contextlib
 import dataclasses
@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
-from treefreeze._errors import listed, quoted
+from treefreeze._errors import listed, quoted, quoted_list
 from treefreeze._files import archive
 from treefreeze._files.archive import PARTS
-from treefreeze._files.filling import misfit, place
+from treefreeze._files.filling import PendingRead, Reads, fill, misfit, place
 from treefreeze._files.names import current_names, file_names
 from treefreeze._files.regions import restore_region, store_region
 from treefreeze._optim import compat
-from treefreeze._optim.cohorts import Cohort
-from treefreeze._regions.picks import Pick, union
+from treefreeze._optim.carry import Cohort
+from treefreeze._regions.picks import Pick, Picks, union_by_leaf
 from treefreeze._regions.region import Region
-from treefreeze._specs.selection import selection_of
+from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.planning import plan
 from treefreeze._split.values import initial_arrays, plain_leaves
 from treefreeze._trainer import fingerprints
-from treefreeze._trainer.state import Contents, differing
-from treefreeze._tree.containers import shared_variables
-from treefreeze._tree.flatten import PyTree
+from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
     committed_sharding,
     is_array,
@@ -39,77 +39,60 @@ from treefreeze._tree.leaves import (
     shape_of,
 )
 from treefreeze._tree.outline import Outline
+from treefreeze._types import PyTree
 
 _RECORD = "treefreeze.trainer"
 
 
-def named(group: str, tree: PyTree) -> list[tuple[str, Any]]:
+def _named_leaves(group: str, tree: PyTree) -> list[tuple[str, Any]]:
     """Each leaf, with its name in a checkpoint."""
     outline = Outline({group: tree})
     return list(zip(file_names(outline), outline.leaves, strict=True))
 
 
-def is_weak(leaf: Any) -> bool:
+def _is_weak(leaf: Any) -> bool:
     return getattr(leaf, "weak_type", False)
 
 
-class Filler(NamedTuple):
-    """A checkpoint's entries, and the names of those that JAX had typed weakly."""
+class _Entries(NamedTuple):
+    """A checkpoint's values by name, and the names of those that JAX had typed weakly."""
 
-    file: Any
-    entries: dict[str, Any]
+    file: archive.File
+    values: dict[str, Any]
     weak: set[str]
 
     def names_in(self, group: str) -> set[str]:
-        return {name for name in self.entries if name.partition(".")[0] == group}
+        return {name for name in self.values if name.partition(".")[0] == group}
 
-    def array(self, name: str, like: Any) -> Any:
-        if problem := misfit(self.entries[name], like):
-            raise self._misfit("params", [f"{quoted(name)}: {problem}."])
-        return place(self.entries[name], like)
-
-    def fill(self, group: str, like: PyTree) -> PyTree:
-        """`like`, with every number in it taken from the file."""
-        renamed = current_names(Outline({group: like}))
+    def filled(self, group: str, like: PyTree) -> PyTree:
+        """`like`, with every number in it as it was saved."""
+        outline = Outline({group: like})
+        renamed, likes = current_names(outline), list(outline.leaves)
         keys = {renamed.get(key, key): key for key in self.names_in(group)}
-        stored = {name: self.entries[key] for name, key in keys.items()}
-        leaves = named(group, like)
-        wanted = {name: leaf for name, leaf in leaves if is_numeric(leaf)}
-        for name in wanted.keys() & stored.keys() if group != "model" else ():
-            stored[name], wanted[name] = _reconciled(stored[name], wanted[name], group)
-        problems = [
-            f"{heading}: {listed(list(map(quoted, sorted(names))))}."
-            for heading, names in (
-                ("Not in the file", wanted.keys() - stored.keys()),
-                ("Only in the file", stored.keys() - wanted.keys()),
-            )
-            if names
-        ] + [
-            f"{quoted(name)}: {problem}."
-            for name, leaf in wanted.items()
-            if name in stored and (problem := misfit(stored[name], leaf))
-        ]
-        if problems:
-            raise self._misfit(group, problems)
-        placed = {
-            name: _place_as_saved(stored[name], x, keys[name] in self.weak)
-            for name, x in wanted.items()
-        }
-        return shared_variables(like)[1]([placed.get(name, leaf) for name, leaf in leaves])
+        wanted = {name: p for p, name in enumerate(file_names(outline)) if is_numeric(likes[p])}
+        reads = {}
+        for name in wanted.keys() & keys.keys():
+            position, stored = wanted[name], self.values[keys[name]]
+            stored, like = _reconciled(stored, likes[position], group)
+            stored, likes[position] = _as_saved(stored, like, keys[name] in self.weak)
+            reads[position] = [PendingRead.of(name, stored)]
+        odd = {"Not in": wanted.keys() - keys.keys(), "Only in": keys.keys() - wanted.keys()}
+        problems = [f"{where} the file: {quoted_list(sorted(x))}." for where, x in odd.items() if x]
+        return outline.unflatten(self.fill(group, likes, reads, problems))[group]
 
-    def _misfit(self, group: str, problems: list[str]) -> ValueError:
-        remedy = f"Restore it into a Trainer that was made with the same kind of {group}."
+    def fill(self, group: str, likes: list[Any], reads: Reads, problems: list[str]) -> list[Any]:
         heading = f'"{self.file}" does not fit this trainer\'s {group}:'
-        return ValueError("\n  ".join([heading, *problems[:10], remedy]))
+        remedy = f"Restore it into a Trainer that was made with the same kind of {group}."
+        return fill(likes, reads, heading, lambda _: [remedy], problems)
 
 
 def _reconciled(stored: Any, like: Any, group: str) -> tuple[Any, Any]:
-    """The two in one dtype, if a step or a master explains why theirs differ.
+    """A stored array and its leaf, in one dtype if a step or a master explains the difference.
 
     A loss may return its state in any dtype. An optimiser's takes the wider: moments widen under
     float32 updates, and narrow ones come from a run without masters.
     """
-    if not (is_array(stored) and is_array(like)) or is_key(stored) or is_key(like):
+    if group == "model" or not all(is_array(x) and not is_key(x) for x in (stored, like)):
         return stored, like
     dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
     inexact = is_inexact_array(like) and is_inexact_array(stored)
@@ -122,30 +105,36 @@ def _reconciled(stored: Any, like: Any, group: str) -> tuple[Any, Any]:
     return stored, like
 
 
-def _place_as_saved(stored: Any, like: Any, weak: bool) -> Any:
-    # A number is static, an array is traced, and a weak one takes on the dtype of what it meets.
-    # To go on bit for bit, each must stay what it was.
-    if is_number(stored) or stored is like:
-        return stored
-    if weak != is_weak(like):
-        return place(stored, _retyped(like, stored.dtype, weak))
-    return jax.device_put(stored) if is_number(like) else place(stored, like)
+def _as_saved(stored: Any, like: Any, weak: bool) -> tuple[Any, Any]:
+    """The value, and a leaf like `like` in whose place it keeps the type that it was saved with.
+
+    A number is static, an array is traced, and a weak one takes on the dtype of what it meets.
+    To go on bit for bit, each must stay what it was.
+    """
+    if stored is like or misfit(stored, like):
+        return stored, like
+    if not is_number(stored) and weak != _is_weak(like):
+        return stored, _retyped(like, stored.dtype, weak)
+    if is_number(stored) or is_number(like):
+        stored = like = stored if is_number(stored) else jax.device_put(stored)
+    return stored, like
 
 
-def _retyped(like: Any, dtype: Any, weak: bool = False) -> jax.ShapeDtypeStruct:
+def _retyped(like: Any, dtype: DTypeLike, weak: bool = False) -> jax.ShapeDtypeStruct:
     sharding = committed_sharding(like)
     return jax.ShapeDtypeStruct(shape_of(like), dtype, sharding=sharding, weak_type=weak)
 
 
-def writer(contents: Contents, whole: bool) -> Callable[[archive.File], None]:
+def writer(train_state: TrainState, whole: bool) -> Callable[[archive.File], None]:
     """A function that writes this run to a file."""
-    layout = contents.layout
-    outline = Outline(_blank_model(layout))
-    names = file_names(outline)
-    entries, regions, omitted = _model_entries(contents, outline, whole)
-    for group, tree in ("state", contents.state), ("optimizer", contents.opt_state):
-        entries.update({name: leaf for name, leaf in named(group, tree) if is_numeric(leaf)})
-    held = {name: contents.arrays[i] for name, i in _held_apart(layout, names).items()}
+    layout = train_state.layout
+    names = file_names(layout.outline)
+    entries, regions, omitted = _model_entries(train_state, whole)
+    for group, tree in ("state", train_state.state), ("optimizer", train_state.opt_state):
+        entries.update(
+            {name: leaf for name, leaf in _named_leaves(group, tree) if is_numeric(leaf)}
+        )
+    held = {name: train_state.arrays[i] for name, i in _stored_separately(layout, names).items()}
     entries.update(held)
 
     def store(label: str, picks: dict[int, Pick]) -> dict[str, Any]:
@@ -157,15 +146,15 @@ def writer(contents: Contents, whole: bool) -> Callable[[archive.File], None]:
         }
 
     record = {
-        "steps": contents.steps,
-        "skipped": contents.skipped,
-        "weak": [name for name, leaf in entries.items() if is_weak(leaf)],
+        "steps": train_state.steps,
+        "skipped": train_state.skipped,
+        "weak": [name for name, leaf in entries.items() if _is_weak(leaf)],
         "selection": store("selection", dict(enumerate(layout.picks()))),
         "cohorts": [
             {"members": store(f"cohorts.{i}", members), "lags": lags}
-            for i, (members, lags) in enumerate(contents.cohorts)
+            for i, (members, lags) in enumerate(train_state.cohorts)
         ],
-        "optimizer": compat.describe_optimizer(contents.optimizer, contents.opt_state),
+        "optimizer": compat.describe_optimizer(train_state.optimizer, train_state.opt_state),
         "rules": fingerprints.describe_rules(layout),
         "omitted": omitted,
     }
@@ -175,12 +164,8 @@ def writer(contents: Contents, whole: bool) -> Callable[[archive.File], None]:
     return lambda file: archive.write(file, entries, metadata, version=version)
 
 
-def _blank_model(layout: Layout) -> Any:
-    return layout.structure.treedef.unflatten([np.zeros(())] * len(layout.names))
-
-
-def _held_apart(layout: Layout, names: list[str]) -> dict[str, int]:
-    """By their names in a file, the arrays of `params` that the model's leaves do not hold."""
+def _stored_separately(layout: Layout, names: list[str]) -> dict[str, int]:
+    """By file name, the index of each array of `params` that the model's leaves cannot give."""
     result = {}
     for i, (leaf, factor, *_) in enumerate(layout.parameters):
         is_master = layout.dtype_in_params(leaf).itemsize > leaf.dtype.itemsize
@@ -189,20 +174,18 @@ def _held_apart(layout: Layout, names: list[str]) -> dict[str, int]:
     return result
 
 
-def _model_entries(contents: Contents, outline: Outline, whole: bool) -> tuple[Any, Any, Any]:
-    """The tensors for the model, the regions of those that are parts, and the checksums of what
-    is left out."""
-    layout, aliases = contents.layout, contents.layout.structure.aliases
-    keys = [name for name, _ in named("model", outline.tree)]
+def _model_entries(
+    train_state: TrainState, whole: bool
+) -> tuple[dict[str, Any], dict[str, Region], dict[str, str]]:
+    """The model's tensors, the regions of those that are parts, and checksums of the omitted."""
+    layout, outline = train_state.layout, train_state.layout.outline
+    keys = [name for name, _ in _named_leaves("model", outline.tree)]
     adapted = {leaf.position for leaf in layout.trained if leaf.factoring}
-    leaves = plain_leaves(layout, contents.arrays, merge=False)
-    altered = dict(contents.altered)
-    for leaf in layout.trained:
-        if not leaf.factoring:
-            altered[leaf.position] = union(altered.get(leaf.position, False), leaf.pick)
+    leaves = plain_leaves(layout, train_state.arrays, merge=False)
+    altered = _altered(train_state)
     entries, regions, omitted = {}, {}, {}
     for position, leaf in enumerate(leaves):
-        first = aliases.get(position, position)
+        first = outline.first(position)
         key = f"base{keys[position].removeprefix('model')}" if first in adapted else keys[position]
         pick = altered.get(first, False) if is_array(leaf) and not (whole or is_key(leaf)) else True
         if pick is not True:
@@ -212,15 +195,23 @@ def _model_entries(contents: Contents, outline: Outline, whole: bool) -> tuple[A
         elif pick and is_numeric(leaf):
             entries[key] = leaf
     if whole and adapted:
-        merged = plain_leaves(layout, contents.arrays)
+        merged = plain_leaves(layout, train_state.arrays)
         entries.update(
-            {keys[p]: merged[p] for p in range(len(keys)) if aliases.get(p, p) in adapted}
+            {keys[p]: merged[p] for p in range(len(keys)) if outline.first(p) in adapted}
         )
     return entries, regions, omitted
 
 
+def _altered(train_state: TrainState) -> Picks:
+    """The elements of the unmerged model that may differ from the first model's."""
+    trained = {
+        leaf.position: leaf.pick for leaf in train_state.layout.trained if not leaf.factoring
+    }
+    return union_by_leaf(train_state.altered, trained)
+
+
 def _checksum(leaf: Any, stored: Pick) -> str:
-    """Of the elements that are not `stored`."""
+    """A CRC of the elements of a leaf that are not `stored`."""
     array = on_host(leaf)
     if isinstance(stored, Region):
         array = stored.put(array, np.zeros(stored.packed_shape, array.dtype))
@@ -228,8 +219,8 @@ def _checksum(leaf: Any, stored: Pick) -> str:
     return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc):08x}"
 
 
-def restore(file: archive.File, own: Contents) -> Contents:
-    """The run in the file. `own` lends it structure and devices, and what the file left out."""
+def restore(file: archive.File, own: TrainState) -> TrainState:
+    """Read a run from a file. `own` gives its structure, its devices and any omitted values."""
     entries, metadata = archive.read(file)
     if _RECORD not in metadata:
         raise ValueError(
@@ -243,9 +234,9 @@ def restore(file: archive.File, own: Contents) -> Contents:
         regions = {name: restore_region(part, entries) for name, part in parts.items()}
         omitted, weak = dict(record.get("omitted", {})), set(record.get("weak", []))
     fingerprints.check_rules(file, record.get("rules", []), own.layout)
-    filler = Filler(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
-    outline = Outline(filler.fill("model", current))
-    state = filler.fill("state", own.state)
+    saved = _Entries(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
+    outline = Outline(saved.filled("model", current))
+    state = saved.filled("state", own.state)
     with _reading(file):
         selected = _picks(record["selection"], outline, entries)
         cohorts = tuple(
@@ -255,18 +246,15 @@ def restore(file: archive.File, own: Contents) -> Contents:
             for c in record["cohorts"]
         )
         steps, skipped = int(record["steps"]), int(record.get("skipped", 0))
-    selection = selection_of(outline, [selected.get(p, False) for p in range(len(outline.leaves))])
+    picks = tuple(selected.get(position, False) for position in range(len(outline.leaves)))
+    selection = Selection(outline.names, outline.shapes, picks)
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
-    arrays = _arrays(file, filler, layout, outline)
-    altered = dict(own.altered)
-    for leaf in own.layout.trained:
-        if not leaf.factoring:
-            altered[leaf.position] = union(altered.get(leaf.position, False), leaf.pick)
-    for p, change in enumerate(map(differing, Outline(current).leaves, outline.leaves)):
-        altered[p] = union(altered.get(p, False), change)
-    new = Contents(own.optimizer, layout, arrays, state, None, (), altered, steps, skipped)
+    arrays = _arrays(saved, layout, outline)
+    changes = map(differing, Outline(current).leaves, outline.leaves)
+    altered = union_by_leaf(_altered(own), dict(enumerate(changes)))
+    new = TrainState(own.optimizer, layout, arrays, state, None, (), altered, steps, skipped)
     new = new.restarted()
-    opt_state = filler.fill("optimizer", new.opt_state)
+    opt_state = saved.filled("optimizer", new.opt_state)
     fingerprints.check_optimizer(file, record.get("optimizer"), own.optimizer, opt_state)
     return dataclasses.replace(new, opt_state=opt_state, cohorts=cohorts)
 
@@ -283,8 +271,8 @@ def _with_whole_leaves(
     file: archive.File, entries: dict[str, Any], regions: Any, omitted: Any, model: Any
 ) -> dict[str, Any]:
     """The entries, with each leaf of the unmerged model whole under `model`."""
-    own, result, wrong = dict(named("model", model)), dict(entries), []
-    for key in {*entries, *omitted}:
+    own, result, wrong = dict(_named_leaves("model", model)), dict(entries), []
+    for key in sorted({*entries, *omitted}):  # in the same order in every process
         group, dot, name = key.partition(".")
         target = f"model{dot}{name}"
         if group == "base" and key not in omitted:
@@ -305,19 +293,18 @@ def _with_whole_leaves(
     return result
 
 
-def _arrays(file: archive.File, filler: Filler, layout: Layout, model: Outline) -> list[Any]:
+def _arrays(saved: _Entries, layout: Layout, model: Outline) -> list[Array]:
     """The leaves of `params`. A master that the file lacks is its model's value, widened."""
-    held, stored = _held_apart(layout, file_names(model)), filler.names_in("params")
+    held, stored = _stored_separately(layout, file_names(model)), saved.names_in("params")
     if extra := stored - held.keys():
         raise ValueError(
-            f'"{file}" has float32 masters, such as {quoted(min(extra))}, which would be lost.\n  '
-            "Restore it into a Trainer that was made with masters=True."
+            f'"{saved.file}" has float32 masters, such as {quoted(min(extra))}, which would be '
+            "lost.\n  Restore it into a Trainer that was made with masters=True."
         )
     known = {(leaf := layout.parameters[held[name]].leaf).position: leaf.free for name in stored}
-    arrays = initial_arrays(layout, model.leaves, known)
-    for name in stored:
-        arrays[held[name]] = filler.array(name, arrays[held[name]])
-    fingerprints.check_maps(file, layout, arrays, model.leaves)
+    reads = {held[name]: [PendingRead.of(name, saved.values[name])] for name in stored}
+    arrays = saved.fill("params", initial_arrays(layout, model.leaves, known), reads, [])
+    fingerprints.check_maps(saved.file, layout, arrays, model.leaves)
     return arrays
 
 

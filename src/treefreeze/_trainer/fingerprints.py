@@ -1,6 +1,6 @@
 """Telling whether a checkpoint was written under the same optimiser and rules.
 
-Both are functions, which a file cannot hold. So it holds what can be seen of them.
+Both are functions, which a file cannot hold. So it holds a description of each to compare.
 """
 
 import zlib
@@ -11,15 +11,19 @@ import jax
 import numpy as np
 
 from treefreeze._errors import listed, quoted
-from treefreeze._optim.compat import describe_optimizer
+from treefreeze._files import archive
+from treefreeze._optim.compat import Transformation, describe_optimizer
 from treefreeze._rules.low_rank import LowRankRule
-from treefreeze._rules.rule import kind_of, reach_of
+from treefreeze._rules.rule import reach_of
 from treefreeze._rules.tied import TiedRule
 from treefreeze._split.layout import Layout
 from treefreeze._split.values import misfit_of_maps
+from treefreeze._types import Operand, PyTree
 
 
-def check_optimizer(file: Any, saved: Any, optimizer: Any, opt_state: Any) -> None:
+def check_optimizer(
+    file: archive.File, saved: object, optimizer: Transformation, opt_state: PyTree
+) -> None:
     own = describe_optimizer(optimizer, opt_state)
     for key, names in own.items():
         theirs = saved.get(key) if isinstance(saved, dict) else None
@@ -51,11 +55,11 @@ def describe_rules(layout: Layout) -> list[str]:
             options = f", {options}"
         else:
             options = ", scalar" if isinstance(rule, TiedRule) and rule.scalar else ""
-        result.append(f"{kind_of(rule)}({listed(names, 2)}{options}) #{crc:08x}")
+        result.append(f"{rule._kind()}({listed(names, 2)}{options}) #{crc:08x}")
     return sorted(result)
 
 
-def check_rules(file: Any, saved: Any, layout: Layout) -> None:
+def check_rules(file: archive.File, saved: Any, layout: Layout) -> None:
     if saved != (own := describe_rules(layout)):
         theirs, ours = ("; ".join(map(str, rules)) or "none" for rules in (saved, own))
         raise ValueError(
@@ -65,7 +69,9 @@ def check_rules(file: Any, saved: Any, layout: Layout) -> None:
         )
 
 
-def check_maps(file: Any, layout: Layout, arrays: Sequence[Any], model: Sequence[Any]) -> None:
+def check_maps(
+    file: archive.File, layout: Layout, arrays: Sequence[Operand], model: Sequence[Any]
+) -> None:
     """Refuse maps that do not take the saved free numbers to the saved model."""
     if (name := misfit_of_maps(layout, arrays, model)) is not None:
         raise ValueError(

@@ -2,13 +2,14 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from treefreeze._errors import listed, warn
@@ -16,12 +17,13 @@ from treefreeze._jaxpr.replay import Replay
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._trainer.bundles import Bundling
 from treefreeze._tree.leaves import is_inexact_array
+from treefreeze._types import ListFunction
 
 # With more elements than this, it is cheaper to compute an update twice than to keep a copy.
 _LARGE = 2**18
 
 
-class Watch(NamedTuple):
+class FiniteCheck(NamedTuple):
     """An array that must stay finite.
 
     Attributes:
@@ -36,8 +38,8 @@ class Watch(NamedTuple):
 
 
 @jax.tree_util.register_static
-class Legend:
-    """What the flags of a step stand for. The first says whether any other is set."""
+class FlagNames:
+    """The names of the arrays behind a step's flags. The first flag is set if any other is."""
 
     def __init__(self, names: Sequence[str], sizes: Sequence[int]) -> None:
         self._names, self._ends = names, np.cumsum(sizes)
@@ -47,31 +49,33 @@ class Legend:
         return list(dict.fromkeys(self._names[int(i)] for i in np.unique(found)))
 
 
-def bundling_for(arrays: Sequence[Any], watches: Sequence[Watch | None], allowed: bool) -> Bundling:
-    """Bundles are checked whole, so they hold only arrays that are watched in the plain way."""
+def bundling_for(
+    arrays: Sequence[Array], checks: Sequence[FiniteCheck | None], allowed: bool
+) -> Bundling:
+    """Choose bundles. Each is checked whole, so it holds only arrays with the plain check."""
     kinds = [
-        watch.kind if allowed and watch and not watch.dtype and is_inexact_array(array) else None
-        for array, watch in zip(arrays, watches, strict=True)
+        check.kind if allowed and check and not check.dtype and is_inexact_array(array) else None
+        for array, check in zip(arrays, checks, strict=True)
     ]
     return Bundling.of(arrays, kinds)
 
 
-def guarded(
-    advance: Callable[[list[Any]], list[Any]],
-    stored: list[Any],
+def commit_if_finite(
+    advance: ListFunction,
+    stored: list[Array],
     bundling: Bundling,
-    anchors: list[Any],
-    others: Sequence[tuple[Any, Any]],
-    watches: Sequence[Watch | None],
+    anchors: list[Array],
+    others: Sequence[tuple[Array, Array]],
+    checks: Sequence[FiniteCheck | None],
     may_bundle: bool,
-) -> tuple[list[Any], Bundling, list[Any], Bool[Array, " flags"], Legend]:
-    """What `advance` makes of the stored arrays; or those, if it would spoil one.
+) -> tuple[list[Array], Bundling, list[Array], Bool[Array, " flags"], FlagNames]:
+    """Apply the update `advance`, unless it makes a finite value non-finite.
 
-    `others` are more arrays to guard, each with its next value. Their watches come last.
+    `others` are more arrays to check, each with its next value. Their `checks` come last.
 
     Returns:
         The next stored arrays, their bundling, the next of the others, and flags for what would
-        have been spoilt, with their legend.
+        have become non-finite, with their names.
     """
     old, replay = bundling.fetch(stored, anchors), None
     is_large = sum(array.size for array in old) > _LARGE
@@ -79,7 +83,7 @@ def guarded(
         replay = Replay(advance, old)
         replay = replay if replay.dtypes == [array.dtype for array in old] else None
 
-    def replayed(replay: Replay, stored: list[Any]) -> list[Any]:
+    def replayed(replay: Replay, stored: list[Array]) -> list[Array]:
         vectors = dict(zip(bundling.bundles, stored[len(bundling.loose) :], strict=True))
         joiner = replay.joiner(bundling.fetch(stored, anchors), vectors)
         new = [*map(joiner.result, bundling.loose), *map(joiner.joined, bundling.bundles)]
@@ -89,11 +93,11 @@ def guarded(
         proposed = replayed(replay, stored)
     else:  # An optimiser may widen its state on the first step, as may a loss.
         new = advance(old)
-        bundling = bundling_for(new, watches[: len(new)], may_bundle)
+        bundling = bundling_for(new, checks[: len(new)], may_bundle)
         stored = bundling.store(list(map(_in_dtype_of, new, old)))
         proposed = list(map(sharded_like, stored, bundling.store(new)))
     others = [(_in_dtype_of(after, before), after) for before, after in others]
-    flags, legend = _check(stored, proposed, bundling, others, watches)
+    flags, flag_names = _check(stored, proposed, bundling, others, checks)
     if is_large and replay and replay.is_cheap:
         # XLA keeps nothing of the first pass but its flags. The second is a loop of one turn or
         # none because, unlike a `cond`, that writes in place.
@@ -104,34 +108,36 @@ def guarded(
         )
     else:
         stored = [jnp.where(flags[0], a, b) for a, b in zip(stored, proposed, strict=True)]
-    return stored, bundling, [jnp.where(flags[0], *pair) for pair in others], flags, legend
+    return stored, bundling, [jnp.where(flags[0], *pair) for pair in others], flags, flag_names
 
 
-def _in_dtype_of(model: Any, array: Any) -> Any:
+def _in_dtype_of(model: Array, array: Array) -> Array:
     return array if array.dtype == model.dtype else array.astype(model.dtype)
 
 
 def _check(
-    old: list[Any], new: list[Any], bundling: Bundling, others: Any, watches: Sequence[Any]
-) -> tuple[Bool[Array, " flags"], Legend]:
-    """A flag for each loose array, and for each element of a bundle."""
-    singles = (*bundling.loose, *range(len(bundling.shapes), len(watches)))
+    old: list[Array],
+    new: list[Array],
+    bundling: Bundling,
+    others: Sequence[tuple[Array, Array]],
+    checks: Sequence[Any],
+) -> tuple[Bool[Array, " flags"], FlagNames]:
+    """Flags for what became non-finite: one for each loose array, or element of a bundle."""
+    singles = (*bundling.loose, *range(len(bundling.shapes), len(checks)))
     pairs = list(zip(old, new, strict=True))
     pairs[len(bundling.loose) : len(bundling.loose)] = others
     # A parameter and its moments are checked together, so that XLA reads each of them once.
-    spoilt: dict[Any, Any] = {}
+    masks: dict[Any, Any] = {}
     for positions, (before, after) in zip([*zip(singles), *bundling.bundles], pairs, strict=True):
-        if (watch := watches[positions[0]]) and is_inexact_array(after):
+        if (check := checks[positions[0]]) and is_inexact_array(after):
             shapes = [bundling.shapes[p] for p in positions] if positions[1:] else [after.shape]
-            key = tuple(
-                (watches[p].name, shape) for p, shape in zip(positions, shapes, strict=True)
-            )
-            mask = _spoilt(before, after, watch.dtype)
-            spoilt[key] = spoilt[key] | sharded_like(spoilt[key], mask) if key in spoilt else mask
-    flags = jnp.concatenate([mask if key[1:] else _any(mask) for key, mask in spoilt.items()])
-    names = [name for key in spoilt for name, _ in key]
-    sizes = [math.prod(shape) if key[1:] else 1 for key in spoilt for _, shape in key]
-    return jnp.concatenate([_any(flags), flags]), Legend(names, sizes)
+            key = tuple((checks[p].name, shape) for p, shape in zip(positions, shapes, strict=True))
+            mask = _became_nonfinite(before, after, check.dtype)
+            masks[key] = masks[key] | sharded_like(masks[key], mask) if key in masks else mask
+    flags = jnp.concatenate([mask if key[1:] else _any(mask) for key, mask in masks.items()])
+    names = [name for key in masks for name, _ in key]
+    sizes = [math.prod(shape) if key[1:] else 1 for key in masks for _, shape in key]
+    return jnp.concatenate([_any(flags), flags]), FlagNames(names, sizes)
 
 
 def _any(mask: Bool[Array, "..."]) -> Bool[Array, " 1"]:
@@ -139,7 +145,7 @@ def _any(mask: Bool[Array, "..."]) -> Bool[Array, " 1"]:
     return (jnp.max(mask.astype(jnp.uint8), initial=0) > 0)[None]
 
 
-def _spoilt(old: Any, new: Any, dtype: Any = None) -> Bool[Array, "..."]:
+def _became_nonfinite(old: Array, new: Array, dtype: DTypeLike | None = None) -> Bool[Array, "..."]:
     if dtype:
         largest = float(jnp.finfo(dtype).max)
         return (abs(old) <= largest) & ~(abs(new) <= largest)
@@ -155,10 +161,10 @@ class Monitor:
 
     def __init__(self) -> None:
         self.refusals = 0
-        self._pending: collections.deque[tuple[int, Any, Legend]] = collections.deque()
+        self._pending: collections.deque[tuple[int, Any, FlagNames]] = collections.deque()
 
-    def add(self, step: int, flags: Any, legend: Legend) -> None:
-        self._pending.append((step, flags, legend))
+    def add(self, step: int, flags: Array, flag_names: FlagNames) -> None:
+        self._pending.append((step, flags, flag_names))
 
     def forget(self) -> None:
         self._pending.clear()
@@ -167,12 +173,12 @@ class Monitor:
         """Count the refused steps among those that have finished, and describe the first."""
         message, pending = None, self._pending
         while pending and (wait or pending[0][1].is_ready()):
-            step, flags, legend = pending.popleft()
+            step, flags, flag_names = pending.popleft()
             with jax.transfer_guard_device_to_host("allow"):
                 flags = np.asarray(flags)
             if flags[0]:
                 self.refusals += 1
-                message = message or _refusal(step, legend.culprits(flags))
+                message = message or _refusal(step, flag_names.culprits(flags))
         return message
 
 
@@ -186,6 +192,6 @@ def _refusal(step: int, culprits: list[str]) -> str:
     )
 
 
-def report(message: str | None) -> None:
+def warn_of_refusal(message: str | None) -> None:
     if message:
         warn(message, RuntimeWarning)

@@ -1,4 +1,4 @@
-"""The loop of `Trainer.fit`: batches in, losses out."""
+"""The loop of `Trainer.fit`, and its progress display for a terminal, a notebook or a log file."""
 
 import contextlib
 import inspect
@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from treefreeze._trainer.run import Run
 from treefreeze._trainer.step import MOST_STEPS
 from treefreeze._tree.leaves import is_array
+from treefreeze._types import NDArray
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 # Ctrl-C and the progress bar wait for one call of the compiled loop.
@@ -64,7 +65,9 @@ def fit(
     return jax.device_put(values)
 
 
-def _with_data(run: Run, batches: Any, was_refused: Callable[[], bool]) -> Iterator[_Stretch]:
+def _with_data(
+    run: Run, batches: Iterable[Any], was_refused: Callable[[], bool]
+) -> Iterator[_Stretch]:
     takes_one = _takes_one_argument(run.objective.of_batch)
     for batch in batches:  # The device works on the last step while this batch is loaded.
         if was_refused():
@@ -89,7 +92,7 @@ def _without_data(
 
 
 def _is_true(answer: Any) -> bool:
-    """A callback that ends by returning whatever its logger did does not mean to stop."""
+    """Whether a callback asked to stop. Only a true boolean does, not what its logger gave."""
     is_boolean = type(answer) is bool or (is_array(answer) and answer.dtype == np.bool_)
     return is_boolean and bool(jax.device_get(answer))
 
@@ -111,7 +114,7 @@ def _total(batches: Any, steps: int | None) -> int | None:
     return min((int(n) for n in (steps, length) if n is not None), default=None)
 
 
-def _is_iterable(value: Any) -> bool:
+def _is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
@@ -139,7 +142,7 @@ class _Losses:
         self._next_report = 0.0
         self.count = 0
 
-    def add(self, losses: Any) -> None:
+    def add(self, losses: NDArray) -> None:
         """Take one step's loss, which may still be on its way, or a vector of finished ones."""
         finished = isinstance(losses, np.ndarray)
         if finished:

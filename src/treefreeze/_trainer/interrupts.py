@@ -5,6 +5,7 @@
 import _signal  # pyright: ignore[reportMissingImports]
 import signal
 import threading
+from types import FrameType
 from typing import Any
 
 _NAMES = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGALRM SIGVTALRM SIGPROF SIGXCPU"
@@ -12,7 +13,7 @@ _HELD = [int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal
 
 
 class HeldSignals:
-    """Python's handlers wait for the end of this context, where they see a whole step.
+    """A context that delays Python's signal handlers until its end, when the step is complete.
 
     So one may save the trainer, or raise, with nothing lost. A second Ctrl-C does not wait.
     """
@@ -26,13 +27,13 @@ class HeldSignals:
                     self._handlers[number] = handler
                     _signal.signal(number, self._hold)
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
         for number, frame in self._waiting.items():
             self._handlers[number](number, frame)
 
-    def _hold(self, number: int, frame: Any) -> None:
+    def _hold(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self._waiting:
             del self._waiting[number]
             self._handlers[number](number, frame)

@@ -6,20 +6,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import Array
 
 from treefreeze._calls.arguments import Call
 from treefreeze._calls.tracing import value_and_aux
-from treefreeze._errors import listed, quoted
+from treefreeze._errors import quoted, quoted_list
 from treefreeze._regions.picks import take
 from treefreeze._split.layout import Layout
 from treefreeze._trainer.state import in_nnx_objects
 from treefreeze._tree import containers
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
-from treefreeze._tree.outline import Outline, Role, roles
+from treefreeze._tree.outline import Outline, Role
+from treefreeze._types import PyTree
 
 
-class Outcome(NamedTuple):
+class LossResult(NamedTuple):
     """What one call of the loss gave.
 
     Attributes:
@@ -52,7 +53,7 @@ class Objective:
         function.__name__ = "Trainer.step"
         return function
 
-    def __call__(self, model: PyTree, layout: Layout, state: PyTree, call: Call) -> Outcome:
+    def __call__(self, model: PyTree, layout: Layout, state: PyTree, call: Call) -> LossResult:
         args, kwargs = call
         before = Outline(model) if containers.nnx_objects(model) else None
         carried = _carried(layout, before) if before else []
@@ -71,7 +72,7 @@ class Objective:
             hint = " If it returns (value, aux), pass has_aux=True." if type(value) is tuple else ""
             raise TypeError(f"The loss must be a scalar, not {describe(value)}.{hint}")
         changed = _changes(layout, before.leaves, Outline(model), carried) if before else {}
-        return Outcome(value, aux, _next_state(old_state, new_state), changed)
+        return LossResult(value, aux, _next_state(old_state, new_state), changed)
 
     def _unpack(self, result: Any) -> tuple[Any, PyTree, PyTree]:
         if not self.has_state:
@@ -85,7 +86,7 @@ class Objective:
         return value, aux, state
 
 
-def _next_state(old: Outline, state: PyTree) -> list[Any]:
+def _next_state(old: Outline, state: PyTree) -> list[Array]:
     arrays = []
     for name, was, now in zip(
         old.names, old.leaves, old.counterparts(state, "new_state"), strict=True
@@ -101,24 +102,24 @@ def _next_state(old: Outline, state: PyTree) -> list[Any]:
 
 
 def _carried(layout: Layout, model: Outline) -> list[int]:
-    """The positions whose changes last.
+    """The positions of the leaves whose changes by the model are kept for the next step.
 
-    Layers such as `nnx.WeightNorm` overwrite a parameter as they run. That lasts only where the
-    parameter trains, and is held as it is.
+    Layers such as `nnx.WeightNorm` overwrite a parameter as they run. That is kept only if the
+    parameter trains directly, under no rule.
     """
-    found = roles(model)
+    found = model.roles
     plain = {x.position for x in layout.trained if not (x.factoring or x.mappings or x.sources)}
-    positions = in_nnx_objects(model) - layout.structure.aliases.keys()
+    positions = in_nnx_objects(model) - layout.outline.aliases.keys()
     return sorted(p for p in positions if p in plain or found[p] is not Role.PARAMETER)
 
 
 def _changes(
-    layout: Layout, before: list[Any], after: Outline, carried: list[int]
-) -> dict[int, Any]:
+    layout: Layout, before: list[Array], after: Outline, carried: list[int]
+) -> dict[int, Array]:
     if after.names != layout.names:
         odd = sorted(set(after.names) ^ set(layout.names))
         raise ValueError(
-            f"The loss added or removed {listed(list(map(quoted, odd)))} in the model, whose "
+            f"The loss added or removed {quoted_list(odd)} in the model, whose "
             "structure must stay the same. Take what a layer sows out with nnx.pop, and return it "
             "as aux."
         )

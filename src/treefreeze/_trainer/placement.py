@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jaxtyping import Array
 
 from treefreeze._compat import single_device_sharding
 from treefreeze._tree.leaves import as_strong_array, committed_sharding, is_too_wide
+from treefreeze._types import Operand, PyTree
 
 
 def home_of(arrays: Iterable[Any]) -> Sharding | None:
-    """Where an array belongs that is used with these: on all of their mesh, or on their device."""
+    """Where an array belongs that is used with these: replicated on their mesh, or their device."""
     shardings = [s for s in map(committed_sharding, arrays) if s is not None]
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
     for mesh in (*meshes, jax.sharding.get_mesh()):
@@ -27,13 +29,13 @@ def home_of(arrays: Iterable[Any]) -> Sharding | None:
     return single_device_sharding(min(shardings[0].device_set, key=str)) if shardings else None
 
 
-def mesh_of_traced(tree: Any) -> AbstractMesh:
+def mesh_of_traced(tree: PyTree) -> AbstractMesh:
     """The mesh that any of these tracers is on; or else the current one."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def placed(array: Any, home: Sharding | None) -> Any:
+def placed(array: Operand, home: Sharding | None) -> Array:
     """`array` at `home`, unless the user has already placed it there in some way."""
     if isinstance(array, jax.Array) and (home is None or _is_placed(array, home)):
         return array
@@ -45,15 +47,15 @@ def _is_placed(array: jax.Array, home: Sharding) -> bool:
     return array.committed and (on_mesh or not isinstance(home, NamedSharding))
 
 
-def placed_like(old: Any, new: Any) -> Any:
-    """`new`, as an array that the step which was compiled for `old` takes as it is."""
+def placed_like(old: Array, new: Operand) -> Array:
+    """`new`, with the dtype and placement of `old`, so that the step does not compile again."""
     new = as_strong_array(new)
     new = new if new.dtype == old.dtype else new.astype(old.dtype)
     return jax.device_put(new, sharding) if (sharding := committed_sharding(old)) else new
 
 
 def snapshot(leaf: Any) -> Any:
-    """A NumPy array that later changes to the caller's cannot reach. Other leaves cannot change."""
+    """A private copy of a NumPy array, which the caller could change. Other leaves as they are."""
     if not isinstance(leaf, np.ndarray) or leaf.dtype.hasobject:
         return leaf
     if is_too_wide(leaf) or leaf.dtype.kind in "SUMmT":

@@ -4,28 +4,31 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
+from jaxtyping import Array
 
 from treefreeze._calls.arguments import Call
 from treefreeze._filters.jit_cache import Programs
 from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout
+from treefreeze._split.split import Rest
 from treefreeze._split.values import plain_leaves
 from treefreeze._trainer import statistics
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._trainer.finite_check import Monitor, bundling_for, report
+from treefreeze._trainer.finite_check import Monitor, bundling_for, warn_of_refusal
 from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import home_of, placed
-from treefreeze._trainer.state import Contents
-from treefreeze._trainer.step import CompiledStep, Step, Stepped, places_of_kept, with_changes
+from treefreeze._trainer.state import TrainState
+from treefreeze._trainer.step import CompiledStep, Step, StepResult, places_of_kept, with_changes
 from treefreeze._tree.leaves import is_inexact_array, is_staging, is_traced
+from treefreeze._types import Operand, Operands
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
 _LOST = (
@@ -40,7 +43,7 @@ PARAMS, STATE, OPT_STATE = range(3)
 
 
 class Run:
-    """A trainer's contents, as the flat lists of arrays that its step takes.
+    """A trainer's state, as the flat lists of arrays that its step takes.
 
     A step donates the buffers that it replaces. So it first copies any array that the caller can
     still see: one that they passed in, or that they have read since the last step.
@@ -50,34 +53,34 @@ class Run:
     """
 
     def __init__(
-        self, objective: Objective, contents: Contents, donate: bool, trace: Spec | None
+        self, objective: Objective, train_state: TrainState, donate: bool, trace: Spec | None
     ) -> None:
         self.objective, self._donate, self._trace = objective, donate, trace
-        self.lock: Any = _LockIn64Bits() if _needs_64_bits(contents) else threading.RLock()
+        self.lock: Any = _LockIn64Bits() if _needs_64_bits(train_state) else threading.RLock()
         self.monitor = Monitor()
         self.definition: Any = None
         self._home: Any = None
         self._warned: set[str] = set()
         self._busy = False
-        self.load(contents)
+        self.load(train_state)
 
-    def load(self, contents: Contents) -> None:
-        """Go on from these contents, with the compiled code that still fits them."""
-        definition, arrays, fixed = Step.of(self.objective, contents)
+    def load(self, train_state: TrainState) -> None:
+        """Go on from this state, and keep the compiled code that still fits it."""
+        definition, arrays, readonly = Step.of(self.objective, train_state)
         if definition != self.definition:
             self.definition = definition
             self._programs: Programs[CompiledStep] = Programs(self._trace)
-        self._store(arrays, fixed)
-        self._last = dataclasses.replace(contents, arrays=[], state=None, opt_state=None)
-        self.steps, self._lost = contents.steps, False
-        self._skipped_offset = contents.skipped - self.monitor.refusals
+        self._store(arrays, readonly)
+        self._last = dataclasses.replace(train_state, arrays=[], state=None, opt_state=None)
+        self.steps, self._lost = train_state.steps, False
+        self._skipped_offset = train_state.skipped - self.monitor.refusals
 
-    def _store(self, arrays: list[Any], fixed: list[Any]) -> None:
-        arrays, fixed = ([placed(x, self._home) for x in group] for group in (arrays, fixed))
+    def _store(self, arrays: Operands, readonly: Operands) -> None:
+        arrays, readonly = ([placed(x, self._home) for x in group] for group in (arrays, readonly))
         # On a mesh each array needs a buffer of its own, to keep its sharding.
-        on_mesh = isinstance(home_of([*arrays, *fixed]), NamedSharding)
-        self._bundle(bundling_for(arrays, self.definition.watches, allowed=not on_mesh))
-        self._stored, self._fixed = self._bundling.store_on_host(arrays), fixed
+        on_mesh = isinstance(home_of([*arrays, *readonly]), NamedSharding)
+        self._bundle(bundling_for(arrays, self.definition.checks, allowed=not on_mesh))
+        self._stored, self._readonly = self._bundling.store_on_host(arrays), readonly
         self._plain: list[Any] | None = arrays
         self._model_leaves: list[Any] | None = None
         self._seen = {PARAMS, STATE, OPT_STATE}
@@ -100,10 +103,10 @@ class Run:
         with self.lock:
             message = self.monitor.read(wait=True)
             count = self._skipped_offset + self.monitor.refusals
-        report(message)
+        warn_of_refusal(message)
         return count
 
-    def peek(self) -> tuple[list[Any], list[Any], list[Any]]:
+    def peek(self) -> tuple[Operands, Operands, Operands]:
         """The parameters, state and optimiser state, which the next step may overwrite."""
         self._check_usable()
         if self._plain is None:
@@ -111,8 +114,8 @@ class Run:
                 self._plain = self._bundling.fetch(self._stored, self._anchors)
         return self.definition.parts(self._plain)
 
-    def read(self, part: int) -> list[Any]:
-        """One of the three lists from `peek`, to keep."""
+    def read(self, part: int) -> Operands:
+        """One of the three lists from `peek`, which the next step copies rather than overwrites."""
         with self.lock:
             arrays = self.peek()[part]
             self._seen.add(part)
@@ -127,22 +130,24 @@ class Run:
                     self._model_leaves = plain_leaves(self.layout, arrays)
             return list(self._model_leaves)
 
-    def contents(self) -> Contents:
-        """The whole run, to keep."""
+    def train_state(self) -> TrainState:
+        """The whole state, in arrays that later steps leave alone."""
         with self.lock:
             arrays, state, moments = map(self.read, (PARAMS, STATE, OPT_STATE))
-            return self._contents(arrays, state, moments, self.skipped())
+            return self._train_state(arrays, state, moments, self.skipped())
 
-    def blank_contents(self) -> Contents:
-        """The run for its shapes, dtypes and frozen values, which outlive a failed step."""
+    def blank_train_state(self) -> TrainState:
+        """The state, or after a failed step, one with its shapes, dtypes and frozen values."""
         if not self._lost:
-            return self.contents()
+            return self.train_state()
         self.monitor.forget()
         zeros = self._bundling.fetch(list(map(jnp.zeros_like, self._stored)), self._anchors)
         arrays, state, moments = self.definition.parts(zeros)
-        return self._contents(arrays, state, moments, 0)
+        return self._train_state(arrays, state, moments, 0)
 
-    def _contents(self, arrays: list[Any], state: Any, moments: Any, skipped: int) -> Contents:
+    def _train_state(
+        self, arrays: list[Array], state: Operands, moments: Operands, skipped: int
+    ) -> TrainState:
         trees = {
             "state": self.definition.state(state),
             "opt_state": self.definition.opt_state(moments),
@@ -151,9 +156,9 @@ class Run:
             self._last, arrays=arrays, steps=self.steps, skipped=skipped, **trees
         )
 
-    def placed_rest(self) -> Any:
+    def placed_rest(self) -> Rest:
         """The `Rest` as a step sees it, with every array on its device."""
-        return self.definition.fixed(self._fixed)[0]
+        return self.definition.readonly(self._readonly)[0]
 
     def step(self, call: Call) -> Any:
         """Take one step, and give its result without waiting for the device."""
@@ -178,15 +183,15 @@ class Run:
             program, batch, _ = self._programs.find(self.objective.of_batch, call, CompiledStep)
             self._prepare(program, batch)
             return program.once.lower(
-                self._stored, self._bundling, self._anchors, self._fixed, batch
+                self._stored, self._bundling, self._anchors, self._readonly, batch
             )
 
-    def _once(self, program: CompiledStep, batch: Any) -> Any:
+    def _once(self, program: CompiledStep, batch: Sequence[Operand]) -> Any:
         return self._keep(
-            program.once(self._stored, self._bundling, self._anchors, self._fixed, batch), 1
+            program.once(self._stored, self._bundling, self._anchors, self._readonly, batch), 1
         )
 
-    def _repeatedly(self, count: int | None, program: CompiledStep, _: Any) -> Any:
+    def _repeatedly(self, count: int | None, program: CompiledStep, _: object) -> Any:
         if jax.config.jax_debug_nans:  # pyright: ignore[reportAttributeAccessIssue]
             # JAX cannot look inside a loop for the operation that made a NaN.
             result = self._once(program, ())
@@ -194,14 +199,16 @@ class Run:
             return result, None if count is None else jax.device_get(loss)[None]
         limit = _on_device(count or 1, self._home)
         last, losses, done = program.repeatedly(
-            self._stored, self._bundling, self._anchors, self._fixed, limit
+            self._stored, self._bundling, self._anchors, self._readonly, limit
         )
         if count is None:
             return self._keep(last, 1), None
         losses, done = jax.device_get((losses, done))
         return self._keep(last, int(done)), losses[:done]
 
-    def _call(self, program: CompiledStep, batch: Any, run: Callable[..., Any]) -> Any:
+    def _call(
+        self, program: CompiledStep, batch: Sequence[Operand], run: Callable[..., Any]
+    ) -> Any:
         if not program.has_run:
             return self._first_call(program, batch, run)
         if self._seen or self._lost or self._busy:
@@ -217,8 +224,8 @@ class Run:
         finally:
             self._busy = False
 
-    def _keep(self, stepped: Stepped, count: int) -> Any:
-        stored, bundling, changed, flags, legend, (computed, result_def) = stepped
+    def _keep(self, stepped: StepResult, count: int) -> Any:
+        stored, bundling, changed, flags, flag_names, (computed, result_def) = stepped
         if is_traced(flags):
             raise TypeError(_TRACED)
         if not self._donate:
@@ -228,20 +235,22 @@ class Run:
         self._stored = stored
         self._plain = self._model_leaves = None
         self.steps += count
-        self.monitor.add(self.steps, flags, legend)
+        self.monitor.add(self.steps, flags, flag_names)
         if changed:
             self._keep_changes(changed)
         return result_def.unflatten([], computed)
 
-    def _keep_changes(self, changed: dict[int, Any]) -> None:
-        self._fixed = with_changes(self._fixed, changed)
+    def _keep_changes(self, changed: dict[int, Array]) -> None:
+        self._readonly = with_changes(self._readonly, changed)
         places = places_of_kept(self.layout)
         arrays = {position: changed[i] for position, i in places.items() if i in changed}
         layout = self.layout.keeping(with_changes(self.layout.kept, arrays))
         altered = {**self._last.altered, **dict.fromkeys(arrays, True)}
         self._last = dataclasses.replace(self._last, layout=layout, altered=altered)
 
-    def _first_call(self, program: CompiledStep, batch: Any, run: Callable[..., Any]) -> Any:
+    def _first_call(
+        self, program: CompiledStep, batch: Sequence[Operand], run: Callable[..., Any]
+    ) -> Any:
         self._prepare(program, batch)
         before = self._frozen_statistics()
         with warnings.catch_warnings():
@@ -257,15 +266,15 @@ class Run:
             statistics.warn_of_drift(before, self._frozen_statistics(), self._warned)
         return result
 
-    def _prepare(self, program: CompiledStep, batch: Any) -> None:
+    def _prepare(self, program: CompiledStep, batch: Sequence[Operand]) -> None:
         if is_staging() or any(map(is_traced, batch)):
             raise TypeError(_TRACED)
         if program.once is None:
             arrays = [array for part in self.peek() for array in part]
-            home = home_of([*arrays, *self._fixed, *batch])
+            home = home_of([*arrays, *self._readonly, *batch])
             if home != self._home:
                 self._home = home
-                self._store(arrays, self._fixed)
+                self._store(arrays, self._readonly)
             program.build(self.definition, self._stored, home, self._donate)
 
     def _check_usable(self) -> None:
@@ -300,19 +309,19 @@ class _LockIn64Bits:
         self._contexts.append(jax.enable_x64(True))
         self._contexts[-1].__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._contexts.pop().__exit__(*error)
         self._lock.release()
 
 
-def _needs_64_bits(contents: Contents) -> bool:
+def _needs_64_bits(train_state: TrainState) -> bool:
     # A frozen array counts too, since a step reads it and `reselect` may come to train it.
-    arrays = filter(is_inexact_array, (*contents.arrays, *contents.layout.kept))
+    arrays = filter(is_inexact_array, (*train_state.arrays, *train_state.layout.kept))
     wide = np.float64, np.complex128
     return any(jax.dtypes.canonicalize_dtype(array.dtype) in wide for array in arrays)
 
 
 @functools.lru_cache(64)
-def _on_device(count: int, home: Any) -> Any:
+def _on_device(count: int, home: Sharding | None) -> Array:
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.uint32(count), home)

@@ -1,4 +1,4 @@
-"""All that a trainer holds at one step, as plain values; and the ways to change it."""
+"""All that a trainer holds at one step, as plain values, and the ways to change it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,27 +7,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from treefreeze._errors import listed, quoted, warn
+from treefreeze._errors import listed, quoted, quoted_list, warn
 from treefreeze._optim import carry, compat
-from treefreeze._optim.carry import Memory
-from treefreeze._optim.cohorts import Cohort
+from treefreeze._optim.carry import AnnotatedOptState, Cohort
 from treefreeze._optim.groups import initialising
 from treefreeze._optim.slots import slots_of
 from treefreeze._regions.grid import Grid
 from treefreeze._regions.picks import (
     Pick,
+    Picks,
     difference,
     fingerprint,
-    intersection,
+    intersection_by_leaf,
     put,
     repack,
     take,
     union,
+    union_by_leaf,
     within,
 )
 from treefreeze._rules.rule import Rule, reach_of
 from treefreeze._specs.coerce import SpecLike
-from treefreeze._split.layout import Layout, Trained
+from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.planning import plan
 from treefreeze._split.values import (
     initial_arrays,
@@ -38,7 +39,6 @@ from treefreeze._split.values import (
 )
 from treefreeze._trainer.placement import placed_like, snapshot
 from treefreeze._tree import containers
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.leaves import (
     as_strong_array,
     committed_sharding,
@@ -49,12 +49,13 @@ from treefreeze._tree.leaves import (
     on_host,
     shape_of,
 )
-from treefreeze._tree.outline import Outline, Role, roles
+from treefreeze._tree.outline import Outline, Role
+from treefreeze._types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
-    """A run at one step.
+class TrainState:
+    """Everything about a run at one step.
 
     Attributes:
         optimizer: The optimiser.
@@ -62,7 +63,7 @@ class Contents:
         arrays: The leaves of `params`.
         state: What the loss updates by itself.
         opt_state: The optimiser's state.
-        cohorts: The elements that are behind its step counts.
+        cohorts: The elements that have taken fewer steps than its counters say.
         altered: By position, the kept elements that may differ from the first model's.
         steps: How many steps were asked for.
         skipped: How many of them were not applied.
@@ -75,24 +76,24 @@ class Contents:
     state: PyTree
     opt_state: Any
     cohorts: tuple[Cohort, ...] = ()
-    altered: dict[int, Pick] = dataclasses.field(default_factory=dict)
+    altered: Picks = dataclasses.field(default_factory=dict)
     steps: int = 0
     skipped: int = 0
     has_given_opt_state: bool = False
 
     @property
-    def remembers(self) -> bool:
-        """Whether the optimiser's state may hold more than `init` would give again."""
+    def has_history(self) -> bool:
+        """Whether the optimiser's state may differ from what `init` would give."""
         return self.steps > 0 or self.has_given_opt_state
 
-    def memory(self) -> Memory:
+    def annotated(self) -> AnnotatedOptState:
         slots = slots_of(self.optimizer, self.opt_state, self.layout, self.arrays)
-        return Memory(self.opt_state, slots, self.cohorts)
+        return AnnotatedOptState(self.opt_state, slots, self.cohorts)
 
-    def remembering(self, memory: Memory) -> "Contents":
-        return dataclasses.replace(self, opt_state=memory.state, cohorts=memory.cohorts)
+    def with_annotated(self, annotated: AnnotatedOptState) -> "TrainState":
+        return dataclasses.replace(self, opt_state=annotated.state, cohorts=annotated.cohorts)
 
-    def restarted(self) -> "Contents":
+    def restarted(self) -> "TrainState":
         """The same, with the optimiser's initial state."""
         with initialising(self.layout, self.arrays):
             opt_state = compat.init(self.optimizer, self.layout.as_params(self.arrays))
@@ -105,11 +106,11 @@ def outline_to_train(model: PyTree) -> Outline:
     outline = Outline(model)
     if not containers.nnx_objects(model):
         return outline
-    found, leaves = roles(outline), list(outline.leaves)
+    found, leaves = outline.roles, list(outline.leaves)
     for position in in_nnx_objects(outline):
         if found[position] is Role.STATE and is_numeric(leaves[position]):
             leaves[position] = as_strong_array(leaves[position])
-    return Outline(containers.shared_variables(model)[1](leaves))
+    return Outline(outline.unflatten(leaves))
 
 
 def in_nnx_objects(outline: Outline) -> set[int]:
@@ -118,8 +119,8 @@ def in_nnx_objects(outline: Outline) -> set[int]:
     return {position for node in objects for position in node.positions}
 
 
-def check_line_search(layout: Layout, opt_state: Any) -> None:
-    searches = any("Linesearch" in name for name in compat.state_types(opt_state))
+def check_line_search(layout: Layout, opt_state: PyTree) -> None:
+    searches = any(map(compat.is_line_search, compat.state_types(opt_state)))
     if searches and (names := [quoted(layout.names[p]) for p in limits_of(layout)]):
         raise ValueError(
             f"{listed(names)} is bounded, and the optimiser has a line search. Projecting after "
@@ -134,15 +135,15 @@ def with_snapshots(layout: Layout, trusted: Sequence[Any] = ()) -> Layout:
     return layout.keeping([leaf if id(leaf) in own else snapshot(leaf) for leaf in layout.kept])
 
 
-def with_params(old: Contents, params: PyTree) -> Contents:
+def with_params(old: TrainState, params: PyTree) -> TrainState:
     arrays = list(map(placed_like, old.arrays, old.layout.arrays_of(params)))
     return dataclasses.replace(old, arrays=within_limits(old.layout, arrays))
 
 
-def after_new_values(new: Contents) -> Contents:
-    """Deal with an optimiser that has its own copy of the values that were replaced."""
-    copies = carry.copies_of_parameters(new.memory())
-    if copies and not new.remembers:
+def after_new_values(new: TrainState) -> TrainState:
+    """Restart an optimiser that keeps a copy of the replaced values; or warn, if it has run."""
+    copies = carry.copies_of_parameters(new.annotated())
+    if copies and not new.has_history:
         return new.restarted()
     if copies:
         warn(
@@ -153,12 +154,14 @@ def after_new_values(new: Contents) -> Contents:
     return new
 
 
-def with_optimizer(old: Contents, optimizer: Any, quietly: bool) -> Contents:
+def with_optimizer(old: TrainState, optimizer: compat.Transformation, quietly: bool) -> TrainState:
     new = dataclasses.replace(old, optimizer=optimizer).restarted()
-    return new if quietly else new.remembering(carry.to_optimizer(old.memory(), new.memory()))
+    return (
+        new if quietly else new.with_annotated(carry.to_optimizer(old.annotated(), new.annotated()))
+    )
 
 
-def with_opt_state(old: Contents, opt_state: Any, cohorts: Sequence[Cohort]) -> Contents:
+def with_opt_state(old: TrainState, opt_state: PyTree, cohorts: Sequence[Cohort]) -> TrainState:
     outline = Outline(old.opt_state)
     found = outline.counterparts(opt_state, "opt_state")
     for name, was, now in zip(outline.names, outline.leaves, found, strict=True):
@@ -170,28 +173,30 @@ def with_opt_state(old: Contents, opt_state: Any, cohorts: Sequence[Cohort]) -> 
     leaves = map(placed_like, map(as_strong_array, outline.leaves), found)
     opt_state = outline.treedef.unflatten(leaves)
     new = dataclasses.replace(old, opt_state=opt_state, has_given_opt_state=True)
-    return new.remembering(carry.with_cohorts(new.memory(), cohorts))
+    return new.with_annotated(carry.with_cohorts(new.annotated(), cohorts))
 
 
 def reselected(
-    old: Contents, trainable: SpecLike, frozen: SpecLike, rules: Sequence[Rule], fresh: bool
-) -> Contents:
+    old: TrainState, trainable: SpecLike, frozen: SpecLike, rules: Sequence[Rule], fresh: bool
+) -> TrainState:
+    """The state under another selection. Elements that stay keep their values and moments."""
     before = old.layout
     outline = Outline(before.unflatten(plain_leaves(before, old.arrays)))
     layout = plan(outline, trainable, frozen, rules, masters=before.masters, reselecting=True)
     was = {leaf.position: leaf for leaf in before.trained}
-    staying = {
-        leaf.position: intersection(was[leaf.position].free, leaf.free)
+    alike = {
+        leaf.position: was[leaf.position].free
         for leaf in layout.trained
         if leaf.position in was and _form(before, was[leaf.position]) == _form(layout, leaf)
     }
-    staying = {position: pick for position, pick in staying.items() if pick is not False}
-    held = {parameter.key: pair for parameter, *pair in _held(before, old.arrays)}
+    free = {p.leaf.position: p.leaf.free for p in layout.parameters}
+    staying = intersection_by_leaf(alike, free)
+    held = {p.key: (p.pick, array) for p, array in zip(before.parameters, old.arrays, strict=True)}
     arrays = initial_arrays(layout, outline.leaves, staying)
     for i, parameter in enumerate(layout.parameters):
         if parameter.leaf.position in staying:
-            picks, values = held[parameter.key]
-            arrays[i] = repack(parameter.full_shape, picks, values, [parameter.pick], arrays[i])
+            pick, values = held[parameter.key]
+            arrays[i] = repack(parameter.full_shape, [pick], values, [parameter.pick], arrays[i])
     if (name := misfit_of_maps(layout, arrays, outline.leaves)) is not None:
         raise ValueError(
             f"The new selection would change the values of {quoted(name)}, because the function of "
@@ -199,35 +204,32 @@ def reselected(
         )
     layout, altered = _unmerged(old, layout, staying)
     new = dataclasses.replace(old, layout=layout, arrays=arrays, altered=altered)
-    free = {p.leaf.position: p.leaf.free for p in layout.parameters}
     if _all_stay(before, free, staying):
         check_line_search(layout, new.opt_state)
         return new
     new = new.restarted()
-    if not old.remembers:
+    if not old.has_history:
         return new
-    return new.remembering(carry.to_selection(old.memory(), new.memory(), staying, free, fresh))
+    return new.with_annotated(
+        carry.to_selection(old.annotated(), new.annotated(), staying, free, fresh)
+    )
 
 
-def _held(layout: Layout, arrays: list[Any]) -> list[Any]:
-    return [(p, [p.pick], array) for p, array in zip(layout.parameters, arrays, strict=True)]
-
-
-def _all_stay(before: Layout, free: dict[int, Any], staying: dict[int, Any]) -> bool:
+def _all_stay(before: Layout, free: Picks, staying: Picks) -> bool:
     was = {p.leaf.position: p.leaf.free for p in before.parameters}
     prints = ({p: fingerprint(pick) for p, pick in picks.items()} for picks in (was, free, staying))
     return next(prints) == next(prints) == next(prints)
 
 
-def _form(layout: Layout, leaf: Trained) -> Any:
-    """Equal for two splits in which a leaf's free numbers mean the same."""
+def _form(layout: Layout, leaf: TrainedLeaf) -> object:
+    """A key that is equal in two splits if a leaf's free numbers mean the same in both."""
     rules: Any = [layout.rules[mapping.rule] for mapping in leaf.mappings]
     maps = [(rule.forward, fingerprint(reach_of(rule)[0][leaf.position])) for rule in rules]
     return maps, leaf.factoring and leaf.factoring._replace(rule=0)
 
 
-def _unmerged(old: Contents, layout: Layout, staying: dict[int, Any]) -> tuple[Layout, Any]:
-    """Take the factors that go on training back out of the merged leaves that `layout` keeps."""
+def _unmerged(old: TrainState, layout: Layout, staying: Picks) -> tuple[Layout, Picks]:
+    """Undo the merge of the factors that go on training, in the leaves that `layout` keeps."""
     kept, altered = list(layout.kept), dict(old.altered)
     for leaf in old.layout.trained:
         position = leaf.position
@@ -242,7 +244,8 @@ def _unmerged(old: Contents, layout: Layout, staying: dict[int, Any]) -> tuple[L
     return layout.keeping(kept), altered
 
 
-def with_model(old: Contents, model: PyTree) -> Contents:
+def with_model(old: TrainState, model: PyTree) -> TrainState:
+    """The state with another model's values. An unchanged element keeps its master."""
     before, outline = old.layout, outline_to_train(model)
     _check_like(before, outline)
     rules, current = before.rules, plain_leaves(before, old.arrays)
@@ -259,16 +262,16 @@ def with_model(old: Contents, model: PyTree) -> Contents:
     layout = with_snapshots(
         layout.keeping(list(map(_on_devices_of, before.kept, layout.kept))), before.kept
     )
-    altered = {p: union(old.altered.get(p, False), pick) for p, pick in enumerate(changes)}
+    altered = union_by_leaf(old.altered, dict(enumerate(changes)))
     new = dataclasses.replace(old, layout=layout, arrays=arrays, altered=altered)
-    if layout.structure == before.structure:
+    if layout.outline == before.outline:
         return new
     # Other static fields, as after NNX's `eval()`, must be in the moments' structure too.
     treedef = jax.tree.structure(new.restarted().opt_state)
     return dataclasses.replace(new, opt_state=treedef.unflatten(jax.tree.leaves(old.opt_state)))
 
 
-def _unchanged(leaf: Trained, changes: Pick) -> Pick:
+def _unchanged(leaf: TrainedLeaf, changes: Pick) -> Pick:
     """The free elements that keep their values. A map of a whole leaf may mix all of them."""
     if (
         changes is not False
@@ -293,10 +296,10 @@ def _check_like(layout: Layout, model: Outline) -> None:
     if model.names != layout.names:
         odd = sorted(set(model.names) ^ set(layout.names))
         raise ValueError(
-            f"The new model and the trainer's differ in {listed(list(map(quoted, odd)))}. Start "
+            f"The new model and the trainer's differ in {quoted_list(odd)}. Start "
             "from `trainer.model`, or make a new Trainer."
         )
-    for name, shape, leaf in zip(layout.names, layout.structure.shapes, model.leaves, strict=True):
+    for name, shape, leaf in zip(layout.names, layout.outline.shapes, model.leaves, strict=True):
         if shape != shape_of(leaf):
             raise ValueError(
                 f"In the new model, {quoted(name)} is {describe(leaf)}, and the trainer's has "

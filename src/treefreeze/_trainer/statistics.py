@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from treefreeze._errors import listed, quoted, warn
+from treefreeze._errors import quoted_list, warn
 from treefreeze._split.layout import Layout
 from treefreeze._tree import containers
-from treefreeze._tree.flatten import PyTree
 from treefreeze._tree.leaves import is_inexact_array, on_host
-from treefreeze._tree.outline import Node, Outline, Role, roles, segments
+from treefreeze._tree.outline import Node, Outline, Role, segments
+from treefreeze._types import PyTree
 
 _EQUINOX = "model = equinox.tree_at(where, model, replace_fn=equinox.nn.inference_mode)"
 _NNX = "call the layer's .eval() before making the Trainer"
@@ -26,7 +26,7 @@ def of_frozen_layers(layout: Layout, state: PyTree) -> Statistics:
     if state is None and not containers.nnx_objects(outline.tree):
         return {}
     picks = layout.picks()
-    found = roles(outline)
+    found = outline.roles
 
     def is_frozen(layer: Node) -> bool:
         parameters = [picks[p] for p in layer.positions if found[p] is Role.PARAMETER]
@@ -62,7 +62,7 @@ def of_frozen_layers(layout: Layout, state: PyTree) -> Statistics:
 def warn_of_drift(before: Statistics, after: Statistics, warned: set[str]) -> None:
     """Warn once of the layers whose statistics differ. `warned` remembers their names."""
 
-    def same(old: Any, new: Any) -> bool:
+    def same(old: np.ndarray, new: np.ndarray) -> bool:
         return old.tobytes() == new.tobytes()
 
     drifting = [
@@ -73,7 +73,7 @@ def warn_of_drift(before: Statistics, after: Statistics, warned: set[str]) -> No
     if drifting:
         warned.update(drifting)
         warn(
-            f"The parameters of {listed(list(map(quoted, drifting)))} are frozen, but the running "
+            f"The parameters of {quoted_list(drifting)} are frozen, but the running "
             "statistics are still being updated, so what the layer computes will drift. Put it in "
             f"inference mode: {before[drifting[0]][0]}."
         )

@@ -1,48 +1,50 @@
-"""One training step, as a pure function of flat lists of arrays."""
+"""One training step as a pure function of flat lists of arrays, and its compiled forms."""
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from treefreeze._combined.combined import call_combined
 from treefreeze._errors import quoted
 from treefreeze._filters.jit import flatten_result
 from treefreeze._filters.updates import apply_updates
-from treefreeze._optim import cohorts, compat
-from treefreeze._optim.slots import Content, Slot, slots_of
+from treefreeze._optim import carry, compat
+from treefreeze._optim.slots import Slot, SlotKind, slots_of
 from treefreeze._regions.picks import fingerprint
 from treefreeze._rules.mapped import to_model
 from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.split import Rest, layout_of
 from treefreeze._split.values import limits_of
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._trainer.finite_check import Watch, guarded
-from treefreeze._trainer.objective import Objective, Outcome
-from treefreeze._trainer.state import Contents
-from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._trainer.finite_check import FiniteCheck, commit_if_finite
+from treefreeze._trainer.objective import LossResult, Objective
+from treefreeze._trainer.state import TrainState
+from treefreeze._tree.flatten import Skeleton, flatten, take_out
 from treefreeze._tree.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
 from treefreeze._tree.outline import Outline
-from treefreeze._tree.skeleton import Skeleton, take_out
+from treefreeze._types import Operand, Operands, PyTree
 
 # The most steps in one call of the loop, and so the length of its vector of losses.
 MOST_STEPS = 4096
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """What a step gives.
 
     Attributes:
         stored: The next parameters, state and optimiser state, in that order.
         bundling: How they are stored.
-        changed: By their places among the fixed arrays, those that an NNX model replaced.
+        changed: By their places among the read-only arrays, those that an NNX model replaced.
         flags: Whether the step was refused, and why.
-        legend: What the flags stand for.
+        flag_names: What the flags stand for.
         result: The loss and any other arrays of the result, and the `ResultDef` that rebuilds it.
     """
 
@@ -50,7 +52,7 @@ class Stepped(NamedTuple):
     bundling: Any
     changed: Any
     flags: Any
-    legend: Any
+    flag_names: Any
     result: Any
 
 
@@ -58,10 +60,10 @@ class Stepped(NamedTuple):
 class Step:
     """All that is static about a step. Equal ones share compiled code.
 
-    It takes the arrays that it replaces as `stored`, and those that it only reads as `fixed`.
+    It takes the arrays that it replaces as `stored`, and those that it only reads as `readonly`.
 
     Attributes:
-        fixed: Rebuilds the `Rest` and the loss, which may be a module.
+        readonly: Rebuilds the `Rest` and the loss, which may be a module.
         state: Rebuilds the loss's state.
         opt_state: Rebuilds the optimiser's.
         sizes: How many of the stored arrays are parameters, and how many are state.
@@ -70,38 +72,40 @@ class Step:
 
     objective: Objective = dataclasses.field(compare=False)
     optimizer: Any
-    fixed: Skeleton
+    readonly: Skeleton
     state: Skeleton
     opt_state: Skeleton
     sizes: tuple[int, int]
-    cohorts: tuple["cohorts.Cohort", ...] = dataclasses.field(compare=False)
+    cohorts: tuple[carry.Cohort, ...] = dataclasses.field(compare=False)
     cohorts_key: Any
-    watches: list[Watch | None]
+    checks: list[FiniteCheck | None]
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, objective: Objective, contents: Contents) -> tuple["Step", list[Any], list[Any]]:
-        """The step for these contents, the arrays that it replaces, and its fixed ones."""
-        fixed, fixed_skeleton = take_out((Rest(contents.layout), objective.loss), is_array)
-        state, state_skeleton = take_out(contents.state, is_numeric)
-        moments, opt_skeleton = take_out(contents.opt_state, lambda _: True)
+    def of(
+        cls, objective: Objective, train_state: TrainState
+    ) -> tuple["Step", list[Array], Operands]:
+        """The step for this state, the arrays that it replaces, and those that it only reads."""
+        readonly, readonly_skeleton = take_out((Rest(train_state.layout), objective.loss), is_array)
+        state, state_skeleton = take_out(train_state.state, is_numeric)
+        moments, opt_skeleton = take_out(train_state.opt_state, lambda _: True)
         key = [
-            ({p: fingerprint(x) for p, x in c.members.items()}, c.lags) for c in contents.cohorts
+            ({p: fingerprint(x) for p, x in c.members.items()}, c.lags) for c in train_state.cohorts
         ]
         skeletons, sizes = (
-            (fixed_skeleton, state_skeleton, opt_skeleton),
-            (len(contents.arrays), len(state)),
+            (readonly_skeleton, state_skeleton, opt_skeleton),
+            (len(train_state.arrays), len(state)),
         )
         step = cls(
             objective,
-            contents.optimizer,
+            train_state.optimizer,
             *skeletons,
             sizes,
-            contents.cohorts,
+            train_state.cohorts,
             key,
-            _watches(contents),
+            _finite_checks(train_state),
         )
-        return step, [as_strong_array(x) for x in (*contents.arrays, *state, *moments)], fixed
+        return step, [as_strong_array(x) for x in (*train_state.arrays, *state, *moments)], readonly
 
     def parts(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """The parameters, the state and the optimiser's state among plain stored arrays."""
@@ -112,73 +116,80 @@ class Step:
         self,
         template: Skeleton,
         may_bundle: bool,
-        stored: list[Any],
+        stored: list[Array],
         bundling: Bundling,
-        anchors: list[Any],
-        fixed: list[Any],
-        batch: Any,
-    ) -> Stepped:
-        rest, loss = self.fixed(fixed)
+        anchors: list[Array],
+        readonly: Operands,
+        batch: Sequence[Operand],
+    ) -> StepResult:
+        rest, loss = self.readonly(readonly)
         layout, objective = layout_of(rest), dataclasses.replace(self.objective, loss=loss)
         arrays, state, _ = self.parts(bundling.fetch(stored, anchors))
 
-        def on_model(model: PyTree) -> Outcome:
+        def on_model(model: PyTree) -> LossResult:
             # NNX lets a function change only the objects that were made under its own trace.
             call = template(batch)
             return objective(model, layout, self.state(state), call)
 
-        def evaluate(params: PyTree) -> tuple[Any, Any]:
+        def evaluate(params: PyTree) -> tuple[Array, Any]:
             params = layout.as_params(jax.tree.leaves(params))
-            outcome, fallbacks = call_combined(on_model, params, rest, (), {})
+            loss_result, fallbacks = call_combined(on_model, params, rest, (), {})
             self.fallbacks.update(fallbacks)
-            return outcome.value, flatten_result(outcome)
+            return loss_result.value, flatten_result(loss_result)
 
-        def differentiate(params: PyTree) -> tuple[Outcome, PyTree]:
+        def differentiate(params: PyTree) -> tuple[LossResult, PyTree]:
             (_, (computed, result_def)), grads = jax.value_and_grad(evaluate, has_aux=True)(params)
             # JAX's gradient of a real loss is the conjugate of the direction of steepest ascent.
             grads = jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else g, grads)
             return result_def.unflatten([], computed), grads
 
-        outcome, grads = differentiate(layout.as_params(arrays))
+        loss_result, grads = differentiate(layout.as_params(arrays))
         functions = (lambda params: evaluate(params)[0]), (lambda params: differentiate(params)[1])
-        # The arrays that an NNX model runs, such as statistics, are guarded as `state` is.
+        # The arrays that an NNX model updates, such as statistics, are checked as `state` is.
         places, trained = places_of_kept(layout), {leaf.position for leaf in layout.trained}
-        running = {p: x for p, x in outcome.changed.items() if p in places and p not in trained}
-        extra = [fixed[places[position]] for position in running]
-        watches = [*self.watches, *(Watch(quoted(layout.names[position])) for position in running)]
+        running = {p: x for p, x in loss_result.changed.items() if p in places and p not in trained}
+        extra = [readonly[places[position]] for position in running]
+        checks = [
+            *self.checks,
+            *(FiniteCheck(quoted(layout.names[position])) for position in running),
+        ]
 
-        def advance(old: list[Any]) -> list[Any]:
+        def advance(old: list[Array]) -> list[Array]:
             arrays, _, moments = self.parts(old)
-            arrays, moments = self._update(layout, outcome, grads, functions, arrays, moments)
-            return [*arrays, *outcome.state, *moments]
+            arrays, moments = self._update(layout, loss_result, grads, functions, arrays, moments)
+            return [*arrays, *loss_result.state, *moments]
 
         changes = list(zip(extra, running.values(), strict=True))
-        stored, bundling, kept, flags, legend = guarded(
-            advance, stored, bundling, anchors, changes, watches, may_bundle
+        stored, bundling, kept, flags, flag_names = commit_if_finite(
+            advance, stored, bundling, anchors, changes, checks, may_bundle
         )
         changed = {places[position]: array for position, array in zip(running, kept, strict=True)}
-        result = (outcome.value, outcome.aux) if objective.has_aux else outcome.value
-        return Stepped(stored, bundling, changed, flags, legend, flatten_result(result))
+        result = (loss_result.value, loss_result.aux) if objective.has_aux else loss_result.value
+        return StepResult(stored, bundling, changed, flags, flag_names, flatten_result(result))
 
     def _update(
         self,
         layout: Layout,
-        outcome: Outcome,
+        loss_result: LossResult,
         grads: PyTree,
-        functions: Any,
-        arrays: list[Any],
-        moments: list[Any],
-    ) -> tuple[list[Any], list[Any]]:
+        functions: tuple[Callable[[PyTree], PyTree], ...],
+        arrays: list[Array],
+        moments: list[Array],
+    ) -> tuple[list[Array], list[Array]]:
         """The next parameters, and the leaves of the optimiser's next state."""
         parameters, opt_state = layout.parameters, self.opt_state(moments)
         arrays = [
-            _overwritten(array, outcome.changed.get(parameter.leaf.position), parameter.leaf.dtype)
+            _overwritten(
+                array, loss_result.changed.get(parameter.leaf.position), parameter.leaf.dtype
+            )
             for parameter, array in zip(parameters, arrays, strict=True)
         ]
         params = layout.as_params(arrays)
-        extras = compat.extra_arguments(self.optimizer, opt_state, outcome.value, grads, *functions)
+        extras = compat.extra_arguments(
+            self.optimizer, opt_state, loss_result.value, grads, *functions
+        )
 
-        def optimize(moments: list[Any]) -> list[Any]:
+        def optimize(moments: list[Array]) -> list[Array]:
             updates, state = compat.update(
                 self.optimizer, grads, self.opt_state(moments), params, **extras
             )
@@ -186,41 +197,41 @@ class Step:
             return [as_strong_array(x) for x in (*updates, *jax.tree.leaves(state))]
 
         slots = slots_of(self.optimizer, opt_state, layout, arrays) if self.cohorts else []
-        results = cohorts.update(optimize, moments, self.cohorts, slots, parameters)
+        results = carry.update_by_cohort(optimize, moments, self.cohorts, slots, parameters)
         before, limits = arrays, limits_of(layout)
         arrays = apply_updates(before, results[: len(before)])
         for i, parameter in enumerate(parameters):
             if parameter.leaf.mappings:
-                # The guard sees the free numbers, which stay finite where `exp` overflows.
+                # The finite check sees the free numbers, which stay finite where `exp` overflows.
                 was, now = (_is_finite_in_model(layout, parameter, x[i]) for x in (before, arrays))
                 arrays[i] = jnp.where(was & ~now, jnp.nan, arrays[i])
             if parameter.leaf.position in limits:
-                # Clipping would hide an infinite step from the guard.
+                # Clipping would hide an infinite step from the finite check.
                 clipped = jnp.clip(arrays[i], *limits[parameter.leaf.position])
                 arrays[i] = jnp.where(jnp.isfinite(arrays[i]), clipped, arrays[i])
         return list(map(as_strong_array, arrays)), results[len(arrays) :]
 
 
 def places_of_kept(layout: Layout) -> dict[int, int]:
-    """By position, the place of each of a model's kept arrays among a step's fixed ones."""
+    """By position, the index of each of a model's kept arrays among a step's read-only ones."""
     positions = (position for position, leaf in enumerate(layout.kept) if is_array(leaf))
     return {position: place for place, position in enumerate(positions)}
 
 
-def _overwritten(array: Any, change: Any, dtype: Any) -> Any:
-    """A parameter after the model has written `change` over it. An unchanged master stays."""
+def _overwritten(array: Array, change: Array | None, dtype: DTypeLike) -> Array:
+    """A parameter after the model wrote `change` to it. An unchanged element keeps its master."""
     if change is None:
         return array
     seen = array.astype(jax.dtypes.canonicalize_dtype(dtype))
     return jnp.where(change.astype(seen.dtype) == seen, array, change.astype(array.dtype))
 
 
-def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Any) -> Any:
+def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Array) -> Array:
     values = to_model(layout.rules, parameter.leaf.mappings, array)
     return abs(values) <= float(jnp.finfo(jax.dtypes.canonicalize_dtype(parameter.leaf.dtype)).max)
 
 
-def _check_results(layout: Layout, updates: list[Any], before: Any, after: Any) -> None:
+def _check_results(layout: Layout, updates: list[Array], before: PyTree, after: PyTree) -> None:
     for parameter, update in zip(layout.parameters, updates, strict=True):
         if shape_of(update) != parameter.shape:
             raise ValueError(
@@ -235,40 +246,40 @@ def _check_results(layout: Layout, updates: list[Any], before: Any, after: Any) 
         )
 
 
-def _watches(contents: Contents) -> list[Watch | None]:
-    watches: list[Watch | None] = []
-    slots, owners = contents.memory().slots, collections.defaultdict(set)
+def _finite_checks(train_state: TrainState) -> list[FiniteCheck | None]:
+    checks: list[FiniteCheck | None] = []
+    slots, owners = train_state.annotated().slots, collections.defaultdict(set)
     for slot in slots:
         owners[slot.parameter and slot.parameter.key].add(slot.owner)
-    for parameter, array in zip(contents.layout.parameters, contents.arrays, strict=True):
+    for parameter, array in zip(train_state.layout.parameters, train_state.arrays, strict=True):
         dtype = parameter.leaf.dtype
         overflows = jnp.finfo(dtype).maxexp < jnp.finfo(array.dtype).maxexp
         is_value = not (parameter.factor or parameter.leaf.mappings)
         kind = frozenset(owners[parameter.key])
-        watches.append(
-            Watch(quoted(parameter.name), kind, dtype if overflows and is_value else None)
+        checks.append(
+            FiniteCheck(quoted(parameter.name), kind, dtype if overflows and is_value else None)
         )
-    state = Outline({"state": contents.state})
+    state = Outline({"state": train_state.state})
     pairs = zip(state.names, state.leaves, strict=True)
-    watches += [Watch(quoted(name), "state") for name, leaf in pairs if is_numeric(leaf)]
-    return [*watches, *map(_watch_of_slot, slots)]
+    checks += [FiniteCheck(quoted(name), "state") for name, leaf in pairs if is_numeric(leaf)]
+    return [*checks, *map(_check_of_slot, slots)]
 
 
-def _watch_of_slot(slot: Slot) -> Watch | None:
+def _check_of_slot(slot: Slot) -> FiniteCheck | None:
     # Optimisers keep infinities of their own, in scalars and in a line search.
-    if slot.is_of_line_search:
+    if compat.is_line_search(slot.owner_type):
         return None
     if slot.parameter:
-        return Watch(quoted(slot.parameter.name), (slot.owner, slot.field))
-    return Watch(f"the optimiser's {slot.field}") if slot.content is Content.UNKNOWN else None
+        return FiniteCheck(quoted(slot.parameter.name), (slot.owner, slot.field))
+    return FiniteCheck(f"the optimiser's {slot.field}") if slot.kind is SlotKind.UNKNOWN else None
 
 
 class CompiledStep:
     """A step, for one structure of batch and one placement.
 
     Attributes:
-        once: Takes `(stored, bundling, anchors, fixed, batch)`, and gives a `Stepped`.
-        repeatedly: Takes a count in place of the batch. It gives the last `Stepped`, the losses,
+        once: Takes `(stored, bundling, anchors, readonly, batch)`, and gives a `StepResult`.
+        repeatedly: Takes a count in place of the batch. It gives the last result, the losses,
             and how many steps it took, which is fewer if one is refused.
         has_run: Whether either has.
     """
@@ -278,21 +289,21 @@ class CompiledStep:
         self.once: Any = None
         self.repeatedly: Any = None
 
-    def build(self, step: Step, stored: list[Any], home: Sharding | None, donate: bool) -> None:
+    def build(self, step: Step, stored: list[Array], home: Sharding | None, donate: bool) -> None:
         template, mesh = self._template, jax.sharding.get_abstract_mesh()
         shardings = None
         if isinstance(home, NamedSharding):
             # Left to itself, XLA may return an array in another sharding than it came in.
-            shardings = Stepped([array.sharding for array in stored], *[None] * 5)
+            shardings = StepResult([array.sharding for array in stored], *[None] * 5)
             mesh = home.mesh.abstract_mesh
 
-        def train_step(stored: list[Any], bundling: Bundling, *others: Any) -> Stepped:
+        def train_step(stored: list[Array], bundling: Bundling, *others: Any) -> StepResult:
             with jax.sharding.use_abstract_mesh(mesh):
                 return step(template, shardings is None, stored, bundling, *others)
 
         traced_once = jax.jit(train_step, inline=True)
 
-        def train_steps(stored: list[Any], bundling: Bundling, *others: Any) -> Any:
+        def train_steps(stored: list[Array], bundling: Bundling, *others: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh):
                 return _loop(traced_once, stored, bundling, *others)
 
@@ -303,29 +314,29 @@ class CompiledStep:
         )
 
 
-def with_changes(fixed: list[Any], changed: dict[int, Any]) -> list[Any]:
-    return [changed.get(place, array) for place, array in enumerate(fixed)]
+def with_changes(readonly: Operands, changed: dict[int, Array]) -> Operands:
+    return [changed.get(place, array) for place, array in enumerate(readonly)]
 
 
 def _loop(
     step: Any,
-    stored: list[Any],
+    stored: list[Array],
     bundling: Bundling,
-    anchors: list[Any],
-    fixed: list[Any],
-    count: Any,
-) -> Any:
-    like = step.eval_shape(stored, bundling, anchors, fixed, ())
+    anchors: list[Array],
+    readonly: list[Array],
+    count: Array,
+) -> tuple[StepResult, Array, Array | int]:
+    like = step.eval_shape(stored, bundling, anchors, readonly, ())
     losses = jnp.zeros(MOST_STEPS, like.result[0][0].dtype)
-    start = like._replace(stored=stored, changed={place: fixed[place] for place in like.changed})
+    start = like._replace(stored=stored, changed={place: readonly[place] for place in like.changed})
     if like.bundling != bundling or _dtypes(start) != _dtypes(like):
         # The first step may change a dtype, which a loop cannot.
-        last = step(stored, bundling, anchors, fixed, ())
+        last = step(stored, bundling, anchors, readonly, ())
         return last, losses.at[0].set(last.result[0][0]), 1
 
     def body(carry: Any) -> Any:
         last, losses, done = carry
-        last = step(last.stored, bundling, anchors, with_changes(fixed, last.changed), ())
+        last = step(last.stored, bundling, anchors, with_changes(readonly, last.changed), ())
         return last, lax.dynamic_update_index_in_dim(losses, last.result[0][0], done, 0), done + 1
 
     start = jax.tree.map(_zeros_if_abstract, start)
@@ -334,9 +345,9 @@ def _loop(
     )
 
 
-def _dtypes(tree: Any) -> list[Any]:
+def _dtypes(tree: StepResult) -> list[Any]:
     return [leaf.dtype for leaf in jax.tree.leaves(tree)]
 
 
-def _zeros_if_abstract(leaf: Any) -> Any:
+def _zeros_if_abstract(leaf: Any) -> Array:
     return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from treefreeze._calls.tracing import ShortTraceback
@@ -16,6 +17,7 @@ from treefreeze._combined.combined import call_combined
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._filters.jit import filter_jit
 from treefreeze._optim.compat import Optimizer, with_extra_args
+from treefreeze._regions.picks import Pick
 from treefreeze._rules.rule import Via, as_rules
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
@@ -23,14 +25,14 @@ from treefreeze._split.planning import plan
 from treefreeze._split.split import Rest, layout_of
 from treefreeze._split.values import initial_arrays
 from treefreeze._trainer import checkpoint
-from treefreeze._trainer.finite_check import report
+from treefreeze._trainer.finite_check import warn_of_refusal
 from treefreeze._trainer.fit import fit
 from treefreeze._trainer.interrupts import HeldSignals
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import mesh_of_traced
 from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
 from treefreeze._trainer.state import (
-    Contents,
+    TrainState,
     after_new_values,
     outline_to_train,
     reselected,
@@ -41,7 +43,9 @@ from treefreeze._trainer.state import (
     with_snapshots,
 )
 from treefreeze._tree.containers import is_linen_collection
-from treefreeze._tree.flatten import PyTree, flatten
+from treefreeze._tree.flatten import flatten
+from treefreeze._tree.outline import Outline
+from treefreeze._types import PyTree
 
 _Model = TypeVar("_Model")
 _T = TypeVar("_T")
@@ -111,13 +115,13 @@ class Trainer(Generic[_Model]):
         if trainable is True:
             _warn_of_collections(outline, layout.picks())
         arrays = initial_arrays(layout, outline.leaves)
-        first = Contents(optimizer, with_snapshots(layout), arrays, state, None)
+        first = TrainState(optimizer, with_snapshots(layout), arrays, state, None)
         objective = Objective(expose_self(loss), has_aux, has_state=state is not None)
         trace = None if trace is False else as_spec(trace)
         self._run = Run(objective, first.restarted(), donate, trace)
         self._originals = _numpy_originals(layout.kept, first.layout.kept)
 
-        def evaluate(fun: Any, arrays: list[Any], rest: Rest, args: Any, kwargs: Any) -> Any:
+        def evaluate(fun: Any, arrays: list[Array], rest: Rest, args: Any, kwargs: Any) -> Any:
             params = layout_of(rest).as_params(arrays)
             with jax.sharding.use_abstract_mesh(mesh_of_traced((arrays, rest))):
                 return call_combined(fun, params, rest, args, kwargs)[0]
@@ -196,7 +200,7 @@ class Trainer(Generic[_Model]):
         """
         with ShortTraceback():
             result = self._run.step((args, kwargs))
-        report(self._run.poll())
+        warn_of_refusal(self._run.poll())
         return result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -285,14 +289,14 @@ class Trainer(Generic[_Model]):
         if state is not None and not self._run.objective.has_state:
             raise ValueError("This trainer's loss takes no `state`. Make a new Trainer with one.")
         with HeldSignals(), self._run.lock:
-            new = old = self._run.contents()
+            new = old = self._run.train_state()
             if model is not None:
                 new = with_model(new, model)
             if params is not None:
                 new = with_params(new, params)
             if optimizer is not None:
                 new = with_optimizer(
-                    new, with_extra_args(optimizer), opt_state is not None or not old.remembers
+                    new, with_extra_args(optimizer), opt_state is not None or not old.has_history
                 )
             if opt_state is None and (model is not None or params is not None):
                 new = after_new_values(new)
@@ -327,7 +331,7 @@ class Trainer(Generic[_Model]):
                 no more than one, and a scattered mask of as many elements does not recompile.
         """
         with HeldSignals(), self._run.lock:
-            old = self._run.contents()
+            old = self._run.train_state()
             rules = old.layout.rules if via is None else as_rules(via)
             self._run.load(reselected(old, trainable, frozen, rules, fresh))
 
@@ -342,7 +346,7 @@ class Trainer(Generic[_Model]):
                 that the trainer was made with. `restore` then takes them from its own trainer.
         """
         with self._run.lock:
-            write = checkpoint.writer(self._run.contents(), whole)
+            write = checkpoint.writer(self._run.train_state(), whole)
         write(file)  # Steps may go on meanwhile.
 
     def restore(self, file: str | os.PathLike[str]) -> None:
@@ -360,7 +364,7 @@ class Trainer(Generic[_Model]):
                 frozen values that the file left out. The trainer is then as it was.
         """
         with HeldSignals(), self._run.lock:
-            self._run.load(checkpoint.restore(file, self._run.blank_contents()))
+            self._run.load(checkpoint.restore(file, self._run.blank_train_state()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _REPLACEABLE:
@@ -371,13 +375,15 @@ class Trainer(Generic[_Model]):
         return f"<Trainer at step {self.steps:,}, training {self.selection.size:,} elements>"
 
 
-def _numpy_originals(given: list[Any], copies: list[Any]) -> dict[int, tuple[Any, Any]]:
+def _numpy_originals(
+    given: list[Any], copies: list[Any]
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
     """By position, each NumPy array that the caller passed, and the trainer's copy of it."""
     pairs = enumerate(zip(given, copies, strict=True))
     return {position: pair for position, pair in pairs if pair[0] is not pair[1]}
 
 
-def _warn_of_collections(outline: Any, picks: list[Any]) -> None:
+def _warn_of_collections(outline: Outline, picks: list[Pick]) -> None:
     nodes = [
         child
         for parent in outline.root.walk()

@@ -12,8 +12,9 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from treefreeze._tree.flatten import PyTree, TreeDef, flatten, is_container
+from treefreeze._tree.flatten import flatten, is_container
 from treefreeze._tree.leaves import is_inexact_array
+from treefreeze._types import PyTree, TreeDef
 
 LINEN_PARAMETERS = "params"
 LINEN_STATISTICS = "batch_stats"
@@ -85,7 +86,7 @@ def is_mutable_leaf(leaf: Any) -> bool:
 
 
 def would_train(leaf: Any) -> bool:
-    """Whether a mutable leaf holds what would otherwise be a parameter."""
+    """Whether a mutable leaf hides an array that would be a parameter if JAX could see it."""
     if isinstance(leaf, jax.Ref):
         return is_inexact_array(jax.ShapeDtypeStruct((), leaf.dtype))
     nodes = [leaf] if isinstance(leaf, _nnx_types("Variable")) else _graph_nodes(leaf)
@@ -160,7 +161,7 @@ def equinox_state_of(index: Any, state: PyTree) -> PyTree:
 
 
 def layer_address(segments: Sequence[str]) -> tuple[str, ...]:
-    """The part of a node's name that a linen or Haiku layer's parameters and statistics share."""
+    """The part of a name that a linen or Haiku layer's parameters and statistics share."""
     address = tuple(s for s in segments if s not in (LINEN_PARAMETERS, LINEN_STATISTICS))
     # Haiku keeps a layer's averages in submodules, such as "batch_norm/~/mean_ema".
     return address[:-2] if address[-2:] in (("~", "mean_ema"), ("~", "var_ema")) else address

@@ -8,9 +8,10 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
-Shape = tuple[int, ...]
+from treefreeze._types import Shape
 
 NUMBERS = (bool, int, float, complex)
 NUMPY = (np.ndarray, np.generic)
@@ -74,6 +75,16 @@ def size_of(shape: Shape | None) -> int:
     return 0 if shape is None else math.prod(shape)
 
 
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(own in (1, full) for own, full in pairs)
+
+
+def at_least_float32(dtype: DTypeLike) -> np.dtype:
+    """An inexact dtype, or float32 in place of a narrower one, all of whose values that holds."""
+    return np.dtype(np.float32 if jnp.finfo(dtype).bits < 32 else dtype)
+
+
 def describe(value: Any) -> str:
     """A value's type in a few characters, such as `float32[2, 3]` or `Python int`."""
     if is_array(value):
@@ -84,7 +95,7 @@ def describe(value: Any) -> str:
 
 
 def is_staging() -> bool:
-    """Whether even work on concrete arrays is traced: so under `jit`, but not `grad` or `vmap`."""
+    """Whether operations on concrete arrays are traced too: true under `jit`, not under `grad`."""
     return is_traced(jax.lax.iota(jnp.int32, 1))
 
 
@@ -95,7 +106,7 @@ def as_strong_array(value: Any) -> Shaped[Array, "..."]:
 
 
 def committed_sharding(value: Any) -> jax.sharding.Sharding | None:
-    """Where an array was put on purpose. One that JAX placed by default is free to move."""
+    """The sharding of an array that was placed explicitly, or `None` if JAX may move it."""
     return value.sharding if isinstance(value, jax.Array) and value.committed else None
 
 

@@ -1,24 +1,66 @@
-"""A flattened tree that also knows its nodes and their names."""
+"""A flattened tree that also knows the name and the role of each leaf."""
 
 import dataclasses
 import enum
 import functools
 import re
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from treefreeze._errors import listed, quoted
 from treefreeze._tree import containers, leaves
-from treefreeze._tree.flatten import IsLeaf, PyTree, children, flatten, key_value, static_data
-from treefreeze._tree.leaves import describe
+from treefreeze._tree.flatten import children, flatten, key_value, static_data
+from treefreeze._types import IsLeaf, PyTree
 
 
 def segments(name: str) -> list[str]:
     """A name or a pattern, split at its dots and slashes."""
     return [segment for segment in re.split(r"[./]", name) if segment]
+
+
+class Role(enum.Enum):
+    """What a leaf is to training. The value completes "This leaf is ..."."""
+
+    PARAMETER = "a parameter"
+    STATE = "state"
+    HYPERPARAMETER = "a Python number in a module"
+    INTEGER = "an integer"
+    BOOLEAN = "a boolean"
+    KEY = "a PRNG key"
+    OPAQUE = "an unregistered container of arrays"
+    NON_TRAINABLE = "marked as NonTrainable"
+    SET_ASIDE = "inside a Rest or an Unravel"
+    MUTABLE = "a mutable object whose arrays JAX cannot see"
+    OTHER = "not a number"
+
+
+class SetAside:
+    """A base for the pytree nodes that hold what a split has frozen. None of it is a parameter."""
+
+
+_REMEDIES = {
+    Role.STATE: "Layers update their own state; to train it, make it an ordinary parameter.",
+    Role.HYPERPARAMETER: "To train a module's float, make it an array: jnp.asarray(value).",
+    Role.INTEGER: "An integer has no gradient; to train it, make it a float.",
+    Role.NON_TRAINABLE: "To train it, take it out of its paramax.NonTrainable.",
+    Role.SET_ASIDE: "To train it, split its model again with another `trainable`.",
+    Role.MUTABLE: (
+        "For an nnx.Module with pytree=False, use the state from nnx.split(model); make NNX "
+        "variables without hijax or ref; and for a jax.Ref, use its value, ref[...]."
+    ),
+    Role.OPAQUE: (
+        "JAX cannot see inside an unregistered class; register it, as with "
+        "jax.tree_util.register_dataclass, or use a plain dict."
+    ),
+}
+
+
+def remedies(found: Iterable[Role]) -> list[str]:
+    """How to turn leaves of these roles into parameters, where that can be done."""
+    return [_REMEDIES[role] for role in dict.fromkeys(found) if role in _REMEDIES]
 
 
 class Node:
@@ -75,7 +117,9 @@ class Node:
         )
         if self.children is None or not alike:
             other = "None" if kind is type(None) else kind.__name__
-            raise Mismatch(f"at {quoted(self.name)} it has {other}, not {describe(self.value)}")
+            raise Mismatch(
+                f"at {quoted(self.name)} it has {other}, not {leaves.describe(self.value)}"
+            )
         own = {key_value(child.key): child for child in self.children}
         if own.keys() != set(keys):
             problems = {"lacks": own.keys() - set(keys), "adds": set(keys) - own.keys()}
@@ -91,7 +135,7 @@ class Node:
 
 
 class Mismatch(Exception):
-    """Two trees differ in structure. The text says where, and the catcher says which trees."""
+    """Two trees differ in structure. The message says where; whoever catches it names the trees."""
 
 
 def _statics_differ(left: Any, right: Any) -> bool:
@@ -101,16 +145,32 @@ def _statics_differ(left: Any, right: Any) -> bool:
 
 
 class Outline:
-    """A tree's leaves and structure. Nodes and names cost a walk in Python, so they are lazy.
+    """A flattened tree. What else it knows costs a walk in Python, and so is found on demand.
 
-    With `boxes`, a linen box adds `.value` to a name, as it did in release 0.1.
+    Outlines are equal if their trees have the same structure, shapes and shared variables. With
+    `boxes`, a linen box adds `.value` to a name, as it did in release 0.1.
     """
 
     def __init__(self, tree: PyTree, is_leaf: IsLeaf = None, *, boxes: bool = False) -> None:
-        self.tree = tree
-        self.is_leaf = is_leaf
-        self._boxes = boxes
+        self.tree, self.is_leaf, self._boxes = tree, is_leaf, boxes
         self.leaves, self.treedef = flatten(tree, is_leaf)
+
+    def blank(self, *, sharing: bool = True) -> "Outline":
+        """An equal outline that holds none of the tree's values, and so can be static under `jit`.
+
+        Without `sharing`, each place of a shared NNX variable is a leaf of its own in it.
+        """
+        blank = Outline(None)
+        del blank.tree
+        blank.leaves, blank.treedef = [np.zeros(())] * len(self.leaves), self.treedef
+        blank.names, blank.shapes = self.names, self.shapes
+        blank._sharing = self._sharing if sharing else ({}, self.treedef.unflatten)
+        return blank
+
+    @functools.cached_property
+    def tree(self) -> PyTree:
+        """Only a blank outline has to build its tree."""
+        return self.unflatten(self.leaves)
 
     @functools.cached_property
     def root(self) -> Node:
@@ -135,8 +195,34 @@ class Outline:
         return tuple(node.name for node in self.root.walk() if node.children is None)
 
     @functools.cached_property
+    def shapes(self) -> tuple[Any, ...]:
+        """The shape of each leaf, or `None` for one that is not numeric."""
+        return tuple(map(leaves.shape_of, self.leaves))
+
+    @functools.cached_property
+    def roles(self) -> list[Role]:
+        return _find_roles(self.root)
+
+    @functools.cached_property
+    def _sharing(self) -> tuple[dict[int, int], Callable[[Sequence[Any]], PyTree]]:
+        return containers.shared_variables(self.tree)
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """For each later position of a shared NNX variable, its first."""
+        return self._sharing[0]
+
+    def first(self, position: int) -> int:
+        """Where the leaf at `position` first stands. Only a shared one stands anywhere earlier."""
+        return self.aliases.get(position, position)
+
+    def unflatten(self, leaves: Sequence[Any]) -> PyTree:
+        """A tree of other leaves. Unlike `treedef.unflatten`, it keeps shared variables shared."""
+        return self._sharing[1](leaves)
+
+    @functools.cached_property
     def former(self) -> Any:
-        """The outline with the names of release 0.1, or `None` if they are the same."""
+        """The outline with the leaf names of release 0.1, or `None` if they are today's."""
         if self._boxes or not any(containers.is_linen_box(n.value) for n in self.root.walk()):
             return None
         return Outline(self.tree, self.is_leaf, boxes=True)
@@ -181,6 +267,19 @@ class Outline:
                         ) from None
         return found
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Outline) and (
+            (self.treedef, self.shapes, self.aliases)
+            == (other.treedef, other.shapes, other.aliases)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.names, self.shapes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of an Equinox module's structure cannot be used, but a copy of the module can.
+        return Outline, (self.tree,), {"shapes": self.shapes}
+
 
 def _paired_children(node: Node, value: Any, same_statics: bool) -> list[tuple[Node, Any]]:
     pairs = children(value) or []
@@ -213,61 +312,9 @@ def _note_on_sorting(container: Any) -> str:
     )
 
 
-class Role(enum.Enum):
-    """What a leaf is to training. The value completes "This leaf is ..."."""
-
-    PARAMETER = "a parameter"
-    STATE = "state"
-    HYPERPARAMETER = "a Python number in a module"
-    INTEGER = "an integer"
-    BOOLEAN = "a boolean"
-    KEY = "a PRNG key"
-    OPAQUE = "an unregistered container of arrays"
-    NON_TRAINABLE = "marked as NonTrainable"
-    SET_ASIDE = "inside a Rest or an Unravel"
-    MUTABLE = "a mutable object whose arrays JAX cannot see"
-    OTHER = "not a number"
-
-
-class SetAside:
-    """A base for the pytree nodes that hold what a split has frozen. None of it is a parameter."""
-
-
-_REMEDIES = {
-    Role.STATE: "Layers update their own state; to train it, make it an ordinary parameter.",
-    Role.HYPERPARAMETER: "To train a module's float, make it an array: jnp.asarray(value).",
-    Role.INTEGER: "An integer has no gradient; to train it, make it a float.",
-    Role.NON_TRAINABLE: "To train it, take it out of its paramax.NonTrainable.",
-    Role.SET_ASIDE: "To train it, split its model again with another `trainable`.",
-    Role.MUTABLE: (
-        "For an nnx.Module with pytree=False, use the state from nnx.split(model); make NNX "
-        "variables without hijax or ref; and for a jax.Ref, use its value, ref[...]."
-    ),
-    Role.OPAQUE: (
-        "JAX cannot see inside an unregistered class; register it, as with "
-        "jax.tree_util.register_dataclass, or use a plain dict."
-    ),
-}
-
-
-def remedies(found: Iterable[Role]) -> list[str]:
-    """How to turn leaves of these roles into parameters, where that can be done."""
-    return [_REMEDIES[role] for role in dict.fromkeys(found) if role in _REMEDIES]
-
-
-_KNOWN: weakref.WeakKeyDictionary[Outline, list[Role]] = weakref.WeakKeyDictionary()
-
-
-def roles(outline: Outline) -> list[Role]:
-    """The role of each leaf. One split asks many times, so the answer lasts with the outline."""
-    if outline not in _KNOWN:
-        _KNOWN[outline] = _find_roles(outline)
-    return _KNOWN[outline]
-
-
-def _find_roles(outline: Outline) -> list[Role]:
+def _find_roles(root: Node) -> list[Role]:
     result = []
-    stack: list[Any] = [(outline.root, None, None, False)]
+    stack: list[Any] = [(root, None, None, False)]
     while stack:
         node, parent, inherited, in_module = stack.pop()
         if inherited is None and containers.is_state(node.value, node.label, parent):
@@ -301,6 +348,7 @@ def _own_role(leaf: Any, in_module: bool) -> Role:
 
 
 def _hides_parameters(leaf: Any, depth: int = 4) -> bool:
+    """Whether a leaf is an unregistered container that holds float arrays."""
     if isinstance(leaf, Mapping):
         contents = list(leaf.values())
     elif isinstance(leaf, list | tuple):
