@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from exact import random_bits
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -22,6 +23,11 @@ BUILDS_SPECS = pytest.mark.filterwarnings("ignore:Do not use the `random` module
 SHAPES = [(), (4,), (3, 4), (2, 3, 4)]
 _DTYPES = [np.float32, np.float16, jnp.bfloat16, jnp.float8_e4m3fn, np.complex64, np.int32]
 _SEEDS = st.integers(0, 2**16)
+
+
+def examples(count):
+    """Hypothesis draws this many examples under `--full`, and otherwise a fifth of them."""
+    return settings(max_examples=max(2, count * settings().max_examples // 30))
 
 
 class Pair(NamedTuple):

@@ -68,6 +68,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sample("dict", "equinox", "nnx", "linen", "haiku")
 @pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
 def test_model_trains_in_part_as_under_a_hand_masked_optimiser(build):
     model, forward, first_layer, matrix = build()
@@ -161,6 +162,7 @@ def test_partition_filter_and_combine_match_equinox(spec, options):
     assert_same_bits(tfz.combine(*halves, is_leaf=is_leaf), eqx.combine(*halves, is_leaf=is_leaf))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "name", ["filter_grad", "filter_jacfwd", "filter_jacrev", "filter_hessian"]
 )
@@ -244,6 +246,7 @@ def test_negative_index_counts_in_a_long_nnx_list():
     assert [tfz.select(model, f"-{i}").size for i in (1, 2, 3, 12)] == [11, 10, 9, 0]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "run",
     [

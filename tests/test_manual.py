@@ -39,6 +39,7 @@ def sandbox(tmp_path, monkeypatch):
     jax.config.update("jax_enable_x64", x64)
 
 
+@pytest.mark.sample("README.md", "CONTRIBUTING.md", "docs/tutorial.md")
 @pytest.mark.parametrize(("page", "blocks"), list(runs_of_pages()))
 def test_page_runs_and_prints_what_it_shows(page, blocks, capsys):
     namespace = {"__name__": "__main__"}
@@ -50,6 +51,7 @@ def test_page_runs_and_prints_what_it_shows(page, blocks, capsys):
             assert printed.split() == block["output"].split()
 
 
+@pytest.mark.sample("quickstart.py")
 @pytest.mark.parametrize(
     "script",
     [

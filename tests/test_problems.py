@@ -55,6 +55,8 @@ class Autoencoder(nn.Module):
         return nn.Dense(4, name="decoder")(nn.Dense(2, name="encoder")(x))
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "inner",
     [optax.sgd(0.1, 0.5), optax.adamw(0.05), optax.lion(0.02)],

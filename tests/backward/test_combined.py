@@ -27,10 +27,11 @@ from backward.cases import (
     with_direction,
 )
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import checkify
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -55,11 +56,25 @@ def check_use(transform, name, halves):
     assert_matches_combine(transform, loss_of(USES[name]), *halves, tolerance)
 
 
+@pytest.mark.parametrize("name", USES)
+def test_each_use_of_a_weight_traces_to_a_gradient_with_the_types_of_params(name):
+    gradient = jax.grad(tfz.combined(loss_of(USES[name])))
+    for params, rest in (
+        cases.patched(W, seeded(BLOCKS, name)),
+        cases.adapted(W, *seeded(ADAPTERS, name)),
+    ):
+        assert jax.tree.leaves(jax.eval_shape(gradient, params, rest)) == [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(params)
+        ]
+
+
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", WITH_BLOCKS)
 def test_each_use_of_a_block_is_right_to_second_order_whatever_it_held(name):
     check_use(everything, name, cases.patched(W, seeded(BLOCKS, name)))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", USES)
 def test_each_use_of_an_adapted_weight_is_right(name):
     transform = everything if name in WITH_FACTORS else jax.value_and_grad
@@ -67,8 +82,9 @@ def test_each_use_of_an_adapted_weight_is_right(name):
 
 
 # JAX has no forward derivative of a `custom_vjp`.
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("transform", [with_direction, jax.hessian], ids=["jvp", "hessian"])
-@settings(max_examples=4)
+@examples(4)
 @given(
     st.sampled_from(sorted(USES.keys() - BREAK_A_PROMISE - {"custom_vjp"})),
     cases.masks() | st.sampled_from(ADAPTERS),
@@ -83,6 +99,7 @@ def test_one_element_of_an_adapted_weight_broadcasts():
     assert_matches_combine(jax.value_and_grad, loss, *cases.adapted(W, *ADAPTERS[0]))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("in_axis", [0, 1, (1, 2), (0, 2), 2], ids=str)
 def test_a_kernel_may_be_factored_along_any_axes(in_axis):
     halves = cases.adapted(W, True, {"in_axis": in_axis})
@@ -108,6 +125,7 @@ def test_a_gradient_can_be_exported_for_any_batch_size():
         assert_close(exported.call(X), quick_jit(functools.partial(gradient, of_combine))(X))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("lines", "old"),
     [(np.s_[::30], np.nan), (np.s_[:, ::30], np.inf), (np.s_[:5, 7:9], np.nan)],
@@ -202,6 +220,7 @@ def test_an_error_in_the_loss_shows_at_most_five_of_our_frames(call):
     assert sum(Path(frame.filename).is_relative_to(package) for frame in frames) <= 5
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("rows", [np.s_[-2:], np.s_[::2], np.s_[[0, 1, 5]]], ids=str)
 def test_index_checks_report_the_users_indices_and_none_of_ours(rows):
     def loss(w, ids):
@@ -231,6 +250,7 @@ def test_a_clipped_random_sample_has_the_dense_gradient_without_optimisations():
     assert_close(found, np.where(mask, dense, 0))
 
 
+@pytest.mark.default_codegen
 def test_columns_of_a_bfloat16_constant_keep_their_bits_and_their_order_under_jit():
     x, columns = np.arange(24).reshape(4, 6).astype(jnp.bfloat16), np.array([1, 3, 4])
     w = jnp.eye(6, dtype=jnp.bfloat16)

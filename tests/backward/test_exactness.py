@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from backward import cases
 from backward.cases import SHAPE, USES, X, assert_close, block_mask, loss_of, normal
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -18,13 +19,14 @@ LAST_LAYERS = block_mask([4, 5], None, None)
 CROSSED = block_mask([0, 2, 5], [1, 2], [0, 3])
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", USES)
 def test_each_use_of_a_weight_gives_the_masked_dense_gradient(name):
     tolerance = 2e-3 if name == "cast" else 2e-5
     cases.assert_matches_dense(loss_of(USES[name]), W, LAST_LAYERS, CROSSED, tolerance=tolerance)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(
     st.lists(st.sampled_from(sorted(USES.keys() - {"cast"})), min_size=2, max_size=2), cases.masks()
 )
@@ -32,7 +34,7 @@ def test_any_block_of_a_weight_with_any_two_uses_gives_the_masked_dense_gradient
     cases.assert_matches_dense(lambda w: sum(loss_of(USES[name])(w) for name in names), W, mask)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(
     st.lists(st.integers(-400, 400), min_size=1, max_size=9),
     st.sampled_from(["clip", "fill", "promise_in_bounds"]),
@@ -45,7 +47,7 @@ def test_any_indices_reach_the_rows_that_they_would_in_the_dense_gradient(ids, m
     cases.assert_matches_dense(loss, normal(200, 2), mask)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(st.sampled_from([(96,), (6, 16), (24, 4), (2, 3, 1, 16), (4, 6, 4)]), st.data())
 def test_a_leaf_of_any_shape_can_be_reshaped_for_use(shape, data):
     loss = loss_of(lambda w: X @ w.reshape(SHAPE))
@@ -57,6 +59,7 @@ def test_layers_too_scattered_for_a_loop_each_are_still_right():
     cases.assert_matches_dense(loss_of(cases.stack), normal(40, 4, 4), mask)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_leaves_of_one_stack_can_train_different_layers_and_the_input_too(reverse):
     def loss(m):
@@ -76,6 +79,7 @@ def test_leaves_of_one_stack_can_train_different_layers_and_the_input_too(revers
     assert_close(jax.jit(tfz.filter_grad(loss, trainable=masks))(model), expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "name",
     ["tied", "look-up, clipped", "look-up, filled", "custom_jvp", "scan, checkpoint", "cond"],
@@ -109,6 +113,7 @@ def test_a_nan_in_the_gradient_of_a_frozen_row_stays_out():
     assert gradient(np.ones(4), np.array([2, 3, np.nan])).tolist() == [2, 0, 3, 0]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64])
 @pytest.mark.parametrize("name", ["look-up, clipped", "look-up, in a loop", "slices", "map"])
 def test_other_dtypes_work_with_x64_and_strict_promotion(name, dtype):
@@ -148,6 +153,7 @@ def on_backward(action):
     return identity
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
 def test_callbacks_run_as_often_as_in_the_dense_gradient(wrap):
     seen = []

@@ -65,6 +65,8 @@ def products(jaxpr):
     )
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("rows", [np.s_[-8:], np.s_[::250]])
 @pytest.mark.parametrize("kind", TABLES)
 def test_training_a_few_rows_takes_no_table_of_scratch_memory(kind, rows):
@@ -73,11 +75,14 @@ def test_training_a_few_rows_takes_no_table_of_scratch_memory(kind, rows):
     assert not fallbacks
 
 
+@pytest.mark.default_codegen
 def test_a_tied_table_gets_no_table_sized_gradient():
     lowered, _ = lowered_step(jnp.ones((2000, 512)), lambda w, i: w[i] @ w.T, tfz.index[-3:], IDS)
     assert scratch(lowered) < 2000 * 512 * 4 / 4
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("lines", [np.s_[::100], np.s_[:, ::100]])
 @pytest.mark.parametrize("kind", MATRICES)
 def test_training_a_few_rows_or_columns_costs_little_more_than_the_forward_product(kind, lines):
@@ -85,6 +90,7 @@ def test_training_a_few_rows_or_columns_costs_little_more_than_the_forward_produ
     assert 1 < flops(lowered) / (2 * 64 * 256 * 256) < 1.1
 
 
+@pytest.mark.default_codegen
 def test_filter_grad_under_jit_skips_the_same_arithmetic():
     def loss(w, x):
         return jnp.tanh(x @ w).sum()
@@ -95,6 +101,7 @@ def test_filter_grad_under_jit_skips_the_same_arithmetic():
     assert flops(skipping.lower(w, BATCH)) < 0.6 * flops(dense.lower(w, BATCH))
 
 
+@pytest.mark.default_codegen
 @pytest.mark.parametrize("channels", [np.s_[:1], np.s_[:, :1]])
 def test_a_few_channels_of_a_kernel_cost_less_than_all(channels):
     loss, w = loss_of(convolve), normal(*SHAPE)
@@ -125,6 +132,7 @@ def test_the_backward_pass_stops_at_the_first_layer_that_trains(options, layers,
     assert products(jax.make_jaxpr(gradient)(normal(12, 4, 4)).jaxpr) == 12 + backward
 
 
+@pytest.mark.default_codegen
 def test_frozen_layers_store_no_residuals():
     w, x = jnp.ones((12, 32, 32)), jnp.ones((512, 32))
     part, everything = (lowered_step(w, scanned, spec, x)[0] for spec in (tfz.index[-3:], True))
@@ -180,6 +188,7 @@ def test_scattered_and_traced_masks_are_reported(log):
     assert "traced" in log.messages[-1]
 
 
+@pytest.mark.default_codegen
 def test_the_weights_that_nnx_remat_hands_back_are_not_copied():
     keys = jax.random.split(jax.random.key(0), 24)
     model = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(keys)
@@ -194,6 +203,7 @@ def lowered_gradient(apply, halves, *batch, outer=lambda fun: fun):
     return jax.jit(outer(jax.value_and_grad(loss))).lower(*halves, *batch)
 
 
+@pytest.mark.default_codegen
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_plain_gradient_of_combined_takes_no_table_of_scratch_memory(kind):
     model, apply = TABLES[kind]()
@@ -201,6 +211,7 @@ def test_a_plain_gradient_of_combined_takes_no_table_of_scratch_memory(kind):
     assert scratch(lowered_gradient(apply, halves, IDS)) < 2000 * 64 * 4 / 10
 
 
+@pytest.mark.default_codegen
 def test_a_sweep_under_vmap_shares_one_table():
     table, apply = TABLES["array"]()
     params, rest = tfz.split(table, trainable=tfz.index[-8:])
@@ -209,6 +220,7 @@ def test_a_sweep_under_vmap_shares_one_table():
     assert scratch(lowered) < table.nbytes / 2
 
 
+@pytest.mark.default_codegen
 def test_a_hessian_of_rows_takes_no_table_of_scratch_memory():
     table, apply = TABLES["array"]()
     loss = tfz.combined(lambda w: jnp.tanh(apply(w, np.array([3, 1999]))).sum())
@@ -241,6 +253,7 @@ def test_low_rank_factors_meet_the_activations_and_never_each_other(name, log):
     assert not log.messages
 
 
+@pytest.mark.default_codegen
 def test_a_low_rank_gradient_costs_little_more_flops_and_memory_than_the_forward_product():
     w, x = jnp.ones((512, 512)), normal(16, 512)
     lowered = lowered_gradient(lambda w, x: x @ w, cases.adapted(w, True, {"in_axis": 0}), x)

@@ -32,6 +32,7 @@ def look_up(w, ids, mesh):
     return w.at[ids].get(out_sharding=sharding)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["product", "masked", "unrolled", "scan, keys", "map"])
 @pytest.mark.parametrize("context", [jax.set_mesh, contextlib.nullcontext])
 def test_a_sharded_leaf_gets_the_masked_dense_gradient(name, context, mesh):
@@ -44,6 +45,7 @@ def test_a_sharded_leaf_gets_the_masked_dense_gradient(name, context, mesh):
         cases.assert_matches_dense(loss_of(use), w, *MASKS)
 
 
+@pytest.mark.sample("AxisType.Explicit-decay-grad")
 @pytest.mark.parametrize(
     ("name", "transform"),
     [("scaled", cases.everything), ("decay", jax.grad), ("scan", jax.grad)],
@@ -58,6 +60,7 @@ def test_combined_equals_combine_on_a_sharded_leaf(name, transform, mesh):
             cases.assert_matches_combine(transform, loss, *halves)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("spec", [("model", None), (None, "model")])
 def test_an_adapted_table_is_looked_up_and_multiplied_without_gathering_it(spec, mesh):
     table, ids = normal(512, 16), np.array([0, 511, 511, 64, -2, 7, 300, 448])
@@ -76,6 +79,7 @@ def test_an_adapted_table_is_looked_up_and_multiplied_without_gathering_it(spec,
         assert "f32[512,16]" not in ours.lower(*args).compile().as_text()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("rows", [np.s_[-3:], np.s_[::64], np.s_[::7]])
 @pytest.mark.parametrize("spec", [("model", None), (None, "model")])
 def test_rows_of_a_sharded_table_train_without_gathering_it(rows, spec, mesh):
@@ -96,6 +100,7 @@ def test_rows_of_a_sharded_table_train_without_gathering_it(rows, spec, mesh):
     assert_close(trainer.model, expected)
 
 
+@pytest.mark.sample(1)
 def test_a_sharding_constraint_is_no_obstacle(mesh):
     constrain = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
     loss = loss_of(lambda w: X @ constrain(w, NamedSharding(mesh, P("data", None, "model"))))
@@ -107,6 +112,7 @@ def test_a_sharding_constraint_is_no_obstacle(mesh):
     assert not trainer.fallbacks
 
 
+@pytest.mark.sample(1)
 def test_inside_shard_map_the_devices_gradients_are_summed(mesh):
     def loss(w, x, ids):
         h = jax.lax.scan(cases.layer, x, w)[0]

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from exact import assert_same_bits
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from strategies import examples
 
 import treefreeze as tfz
 from treefreeze._files import archive
@@ -35,7 +36,7 @@ def original(tmp_path_factory):
     return file.read_bytes(), tfz.load(file, LIKE), file
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(data=st.data())
 def test_a_damaged_file_is_refused_or_loads_as_before(original, data):
     good, expected, file = original

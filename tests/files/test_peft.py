@@ -12,9 +12,10 @@ import pytest
 import safetensors.numpy
 from exact import assert_close, assert_same_bits
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -444,7 +445,7 @@ def test_a_folder_that_is_no_adapter_says_what_it_lacks(tmp_path):
 # Both ways
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(
     layers=st.dictionaries(
         st.sampled_from([f"model.layers.{i}.{name}.weight" for i in "01" for name in ("q", "up")]),

@@ -22,6 +22,7 @@ def facts(report):
     return [(f.kind, f.paths, f.operation, f.repairable) for f in report.findings]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("case", singular.DISCARDED + singular.REACHING, ids=str)
 def test_it_names_the_line_and_knows_whether_nan_safe_repairs_it(case):
     report = diagnose(lambda p: jax.jit(case.fun)(p["x"]) + p["y"], {"x": case.at, "y": 1.0})
@@ -257,6 +258,7 @@ def test_a_gradient_that_is_all_zero_gets_a_note_and_no_finding():
     assert "all zero" not in str(diagnose(fun, {"down": jnp.ones((3, 2)), "up": jnp.zeros((2, 3))}))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("fun", "repairable"),
     [

@@ -137,6 +137,7 @@ REWRITES = [
 ]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("rewrite", REWRITES, ids=lambda rewrite: rewrite.old)
 def test_the_advised_rewrite_gives_the_true_slope(rewrite):
     at = jnp.asarray(rewrite.at, jnp.float32)
@@ -158,6 +159,7 @@ def rotated(v, at_zero):
 ROTATION = "jnp.eye(3) + jnp.cross(jnp.eye(3), x)"
 
 
+@pytest.mark.sample(0)
 def test_a_rotation_at_zero_is_told_that_its_branch_has_the_wrong_slope():
     report = tfz.diagnose(rotated, jnp.zeros(3), "jnp.eye(3)")
     assert {finding.repairable for finding in report.findings} == {False}

@@ -140,6 +140,7 @@ def test_the_nan_that_keeps_a_loop_going_is_named():
     assert "has not ended" in str(report)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_it_follows_a_loop_over_a_sharded_array(kind):
     def fun(x):

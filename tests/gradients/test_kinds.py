@@ -184,6 +184,7 @@ def assert_right_or_not_finite(got, true):
     assert_allclose(got[np.isfinite(got)], np.asarray(true)[np.isfinite(got)], 1e-4, 1e-6)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", REPAIRED)
 def test_a_gradient_that_exists_is_repaired(name):
     fun, at, true = REPAIRED[name]
@@ -191,6 +192,7 @@ def test_a_gradient_that_exists_is_repaired(name):
         assert_allclose(slope, true, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", KINKS)
 def test_a_kink_has_a_slope_only_if_subgradients_are_asked_for(name):
     fun, at, subgradient = KINKS[name]
@@ -203,6 +205,7 @@ def test_subgradients_repair_the_diagonal_of_a_matern_kernel():
     assert_allclose(gradients(matern, np.sqrt(3))[1], 2 / (np.e * np.sqrt(3)), rtol=1e-5)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", TRAPS)
 def test_a_trap_gives_no_finite_wrong_number(name):
     fun, at, true = TRAPS[name]
@@ -213,6 +216,7 @@ def test_a_trap_gives_no_finite_wrong_number(name):
             assert_right_or_not_finite(slope, true)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("subgradient", [False, True])
 @pytest.mark.parametrize(
     ("fun", "at", "true"),
@@ -247,6 +251,7 @@ AROUND = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", AROUND)
 def test_a_zero_is_not_fixed_if_an_outer_derivative_moves_it(name):
     around = AROUND[name]
@@ -265,6 +270,7 @@ def test_a_zero_is_not_fixed_if_an_outer_derivative_moves_it(name):
         assert_allclose(quick.jit(outer(jax.jit(mixed)))(0.0), [1.25] * 3)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", AROUND)
 def test_a_zero_that_is_an_argument_is_fixed_inside_and_around_other_transforms(name):
     around = AROUND[name]
@@ -297,6 +303,7 @@ def test_a_nested_nan_safe_keeps_its_subgradients():
     assert_allclose(jax.grad(nan_safe(lambda v: inner(v) + v[0]))(jnp.zeros(2)), [1, 0])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("inside", [False, True])
 def test_the_repairs_hold_for_a_part_of_a_leaf(inside):
     def loss(table):

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gradients import quick
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax import lax
 from jax.scipy import special
+from strategies import examples
 
 from treefreeze import nan_safe
 
@@ -231,7 +232,7 @@ def check_curvature(program):
     return repaired.sum()
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(scientific_programs)
 @example([("sqrt", "plain", 0), ("norms", "plain", 0), ("square", "plain", 0)])
 @example([("signed length", "custom", 0), ("mask", "scan", 0)])
@@ -239,7 +240,7 @@ def test_constants_lengths_overflow_and_eigenvectors_keep_the_laws(program):
     check(program)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(scientific_programs)
 @example([("norms", "plain", 0), ("cos", "plain", 0)])
 @example([("eigenvector", "plain", 0)])

@@ -33,6 +33,7 @@ def reciprocals(a):
 HARMONIC = -sum(99 / k for k in range(1, 100)) / 12**2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("fun", "expected"),
     [
@@ -48,6 +49,7 @@ def test_a_pole_on_a_grid_is_ignored_with_the_function_unchanged(fun, expected):
     assert_allclose(jax.grad(nan_safe(fun))(12.0), expected, rtol=1e-5)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("case", DISCARDED, ids=str)
 def test_a_discarded_singularity_gives_the_true_gradient(case):
     value, plain = jax.value_and_grad(case.fun)(case.at)
@@ -57,11 +59,13 @@ def test_a_discarded_singularity_gives_the_true_gradient(case):
     assert_allclose(repaired, case.slope, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("case", REACHING, ids=str)
 def test_a_singularity_that_reaches_the_output_stays_visible(case):
     assert not np.isfinite(jax.grad(nan_safe(case.fun))(case.at)).all()
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     "choose",
     [
@@ -105,6 +109,7 @@ def inside_custom_rule(fun):
     return outer
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -322,6 +327,7 @@ def test_what_an_nnx_model_changes_in_itself_is_kept():
     assert safe.layers[1].rngs.count[...] == plain.layers[1].rngs.count[...] == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "complex64"])
 def test_every_precision_works_under_strict_promotion(dtype):
     def fun(x):
@@ -334,6 +340,7 @@ def test_every_precision_works_under_strict_promotion(dtype):
     assert_array_equal(np.asarray(slope, complex), SLOPES)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_arrays_keep_their_sharding(axis_type):
     def fun(x, w):
@@ -362,6 +369,7 @@ def test_a_value_used_on_another_device_is_not_discarded():
         assert_array_equal(jax.jit(jax.grad(lambda x, fun=fun: fun(x).sum()))(X), SLOPES)
 
 
+@pytest.mark.default_codegen
 def test_a_recurrent_weight_is_not_stored_once_for_each_step():
     def fun(w, xs):
         return lax.scan(lambda h, x: (jax.nn.relu(h @ (2 * w) + x), None), xs[0], xs)[0].sum()
@@ -371,6 +379,7 @@ def test_a_recurrent_weight_is_not_stored_once_for_each_step():
     assert scratch.temp_size_in_bytes < 30 * w.nbytes
 
 
+@pytest.mark.default_codegen
 def test_code_that_discards_nothing_costs_no_more_arithmetic():
     def fun(w):
         return jnp.mean(jnp.tanh(jnp.tanh(w @ w) @ w) ** 2)
@@ -399,6 +408,7 @@ def test_a_rule_whose_value_is_not_its_body_s_decides_what_is_discarded():
     assert jax.value_and_grad(fun)(0.0) == (1, 1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
 def test_an_element_that_a_rule_masks_still_counts_through_its_value_at_second_order(kind):
     def clipped(x, slope):

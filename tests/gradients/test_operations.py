@@ -159,6 +159,15 @@ def assert_close(got, want, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+def test_the_gradient_of_each_program_traces_with_guards_that_the_plain_one_lacks(program):
+    broken = loss(program, -1)
+    plain, repaired = (jax.make_jaxpr(jax.grad(f))((X, W)) for f in (broken, nan_safe(broken)))
+    assert repaired.out_avals == plain.out_avals
+    assert str(repaired).count("stop_gradient") > str(plain).count("stop_gradient")
+
+
+@pytest.mark.sample(5)
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_a_discarded_nan_leaves_the_gradient_of_the_harmless_twin(program):
     @quick.jit
     def gradients(params):
@@ -170,6 +179,7 @@ def test_a_discarded_nan_leaves_the_gradient_of_the_harmless_twin(program):
     assert_close(repaired, expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "program",
     ["dot both", "cumprod", "logaddexp", "scan", "cond", "checkpoint", "solve column"],

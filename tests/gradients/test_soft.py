@@ -49,6 +49,7 @@ def test_the_weights_are_a_normalised_gaussian_whether_or_not_the_width_is_trace
             assert_allclose(result, value, atol=1e-5)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("options", [{"width": 0}, {"width": 1e-3}, {"exact": True}], ids=str)
 @pytest.mark.parametrize(
     ("axis", "index"), [(0, 1.8), (1, [[0.4, 17.6], [3.2, 4.1]]), (-1, [0.9]), (1, [])]
@@ -62,6 +63,7 @@ def test_a_narrow_or_exact_window_is_ordinary_indexing_along_any_axis(axis, inde
     assert_array_equal(soft_add(array, index, value, **options), array.at[key].add(value))
 
 
+@pytest.mark.sample(1)
 @ALL_THREE
 def test_derivatives_in_every_input_match_finite_differences(soft):
     index = [-0.7, 2.5, 3.0, 19.2]
@@ -74,6 +76,7 @@ def test_derivatives_in_every_input_match_finite_differences(soft):
         check_grads(fun, args, order=1, eps=1e-5)
 
 
+@pytest.mark.sample(1)
 @ALL_THREE
 def test_exact_keeps_the_soft_slopes(soft):
     exact, smooth = (
@@ -84,6 +87,7 @@ def test_exact_keeps_the_soft_slopes(soft):
     jax.tree.map(functools.partial(assert_allclose, atol=1e-6), exact, smooth)
 
 
+@pytest.mark.sample(1)
 @ALL_THREE
 def test_any_index_and_width_give_finite_values_and_slopes(soft):
     def total(array, index, value, width):
@@ -116,6 +120,7 @@ def test_writes_to_one_element_are_averaged():
     assert_allclose(soft_set([9.0, 9.0], [1, 1, 1], [1, 2, 6], width=0), [9, 3], rtol=1e-6)
 
 
+@pytest.mark.default_codegen
 def test_reading_costs_the_same_however_long_the_array():
     def flops(length):
         slope = jax.jit(jax.grad(lambda index, array: soft_take(array, index).sum()))
@@ -193,6 +198,7 @@ def read_and_add(index, width, mode):
     return soft_take(IMAGE, index, **options), soft_add(IMAGE, index, ROW[:3], **options)
 
 
+@pytest.mark.sample(1)
 @MODES
 @given(COORDINATES, COORDINATES, st.sampled_from([(0.3, 0.99), (1.0, 30.0)]))
 def test_a_point_in_a_plane_has_the_product_of_two_gaussians(mode, rows, columns, width):
@@ -204,6 +210,7 @@ def test_a_point_in_a_plane_has_the_product_of_two_gaussians(mode, rows, columns
         assert_allclose(added, IMAGE + np.tensordot(ROW[:3], weights, 1), atol=1e-5)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("mode", "edge"), [("clip", "nearest"), ("drop", "grid-constant")])
 @pytest.mark.parametrize("image", [IMAGE, IMAGE[:1]], ids=["3x7", "1x7"])
 @given(COORDINATES, COORDINATES)
@@ -232,6 +239,7 @@ def test_a_position_that_starts_on_a_sample_has_the_slope_of_the_line():
     assert_array_equal(slopes([1.0, 3.0, np.nan])[:3], [0, 2, np.nan])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis", [(2, 1), (0, -1), (2, 0, 1)], ids=str)
 def test_points_are_laid_out_as_numpy_lays_them_out(axis):
     index = ([[0.2], [0.9]], [1.1, -0.3], 1.0)[: len(axis)]
@@ -245,6 +253,7 @@ def test_points_are_laid_out_as_numpy_lays_them_out(axis):
     assert_array_equal(soft_add(array, index, value, **options), array.at[key].add(value))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("options", [{"width": 0}, {"exact": True}], ids=str)
 def test_dropping_loses_what_is_nearest_to_a_place_outside(options):
     index, options = [-np.inf, -0.6, -0.4, 2.4, 2.6, 1e30], {"mode": "drop", **options}
@@ -253,6 +262,7 @@ def test_dropping_loses_what_is_nearest_to_a_place_outside(options):
     assert np.isnan(soft_take([1, 2, 3], np.nan, **options))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("soft", "kernel"), [(ignoring_value, "gaussian"), (soft_set, "linear")])
 def test_derivatives_of_dropped_points_match_finite_differences(soft, kernel):
     def fun(image, rows, columns, value, width):
@@ -264,6 +274,7 @@ def test_derivatives_of_dropped_points_match_finite_differences(soft, kernel):
         check_grads(fun, [jnp.asarray(x, float) for x in args], 1, modes=["rev"], eps=1e-6)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
 def test_any_dropped_index_and_width_give_finite_slopes(derivative):
     def read(index, width):
@@ -275,6 +286,8 @@ def test_any_dropped_index_and_width_give_finite_slopes(derivative):
     assert np.isfinite(jax.vmap(derivative(read, (0, 1)))(indices.ravel(), widths.ravel())).all()
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("soft", "traced"), [(soft_set, False), (soft_add, True), (ignoring_value, True)]
 )
@@ -287,6 +300,7 @@ def test_memory_grows_with_the_points_not_with_points_times_pixels(soft, traced)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * 4000 * 128**2 / 10
 
 
+@pytest.mark.sample(0)
 def test_many_points_with_a_learned_width_have_the_dense_values_and_slopes():
     rng = np.random.default_rng(0)
     image, points = rng.normal(size=(40, 50)), rng.uniform(-3, 50, (2, 1100))

@@ -98,6 +98,7 @@ def assert_true_gradient(fun, derivative=jax.grad, **options):
     assert_allclose(got, true, atol=1e-4, equal_nan=False)
 
 
+@pytest.mark.sample("checkpointed-switch")
 @pytest.mark.parametrize(
     ("solver", "field"),
     [
@@ -130,6 +131,7 @@ def test_a_loser_inside_a_while_loop_is_ignored_in_forward_mode():
     assert_true_gradient(lambda p: SOLVERS["while"](field, p).sum(), jax.jacfwd)
 
 
+@pytest.mark.sample(0)
 def test_one_euler_step_has_the_slope_of_its_field():
     def fun(p):
         term = diffrax.ODETerm(lambda t, y, p: jnp.where(y > p, jnp.sqrt(y - p), 0))

@@ -7,7 +7,8 @@ import pytest
 import scipy.optimize
 import strategies
 from exact import COPIES, assert_close, assert_same_bits, random_bits
-from hypothesis import given, settings
+from hypothesis import given
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -17,7 +18,7 @@ X = jnp.array([1.0, 2.0, 3.0])
 FIRST = jnp.array([True, False, False])
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(strategies.trainings())
 def test_stop_gradient_gives_the_plain_gradient_masked(case):
     tree, specs, masks = case
@@ -33,6 +34,7 @@ def test_stop_gradient_gives_the_plain_gradient_masked(case):
     assert_close(gradient, [None if g is None else g * mask for g, mask in pairs])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_stopped_part_is_constant_to_second_order_in_both_modes(inner, outer):
@@ -49,6 +51,7 @@ def test_infinite_slope_at_a_stopped_element_gives_zero():
     assert gradient[:2].tolist() == [0.0, 0.5]
 
 
+@pytest.mark.default_codegen
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e5m2])
 def test_stop_gradient_and_pin_keep_bits_inside_jit(dtype):
     old, new = (random_bits((2, 2048), dtype, seed) for seed in (0, 1))
@@ -118,7 +121,7 @@ def test_value_that_does_not_fit_is_an_error_naming_the_leaf(leaf, value, proble
         tfz.pin({"w": leaf}, {"w": value}, True)
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(strategies.trainings())
 def test_ravel_holds_the_trainable_elements_and_unravel_is_differentiable(case):
     tree, specs, masks = case

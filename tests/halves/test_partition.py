@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import strategies
 from exact import COPIES, assert_same_bits, random_bits
-from hypothesis import given, settings
+from hypothesis import given
 from jax.experimental import sparse
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -20,7 +21,7 @@ TABLE = jnp.arange(12.0).reshape(3, 4)
 PARTS = [tfz.index[1:], tfz.index[::2, [0, 3]], tfz.index[[0, 2], [1, 3]]]
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(strategies.selections(strategies.awkward_leaves))
 def test_combine_undoes_partition_in_either_order(case):
     tree, spec, _ = case
@@ -40,6 +41,8 @@ def test_changing_the_selected_half_changes_just_the_selected_elements(case):
         assert np.array_equal(new, np.where(mask, -old, old)) if mask.any() else new is old
 
 
+@pytest.mark.sample(3)
+@pytest.mark.default_codegen
 @pytest.mark.parametrize("spec", PARTS, ids=repr)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e5m2])
 def test_round_trip_inside_jit_keeps_every_bit_pattern(dtype, spec):

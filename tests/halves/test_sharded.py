@@ -88,6 +88,7 @@ def test_the_detector_sees_an_all_gather(table):
     assert largest_gather(replicate.lower(table).compile()) == table.size
 
 
+@pytest.mark.sample("auto-rows", "explicit-points")
 @pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
 def test_result_keeps_the_sharding_and_the_table_is_never_gathered(table, key):
     def routes(table, routes=ROUTES):
@@ -106,6 +107,7 @@ def test_result_keeps_the_sharding_and_the_table_is_never_gathered(table, key):
     assert largest_gather(compiled.compiled) < table.size / 4
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "change",
     [
@@ -122,6 +124,7 @@ def test_whole_leaf_keeps_its_sharding_when_the_new_values_have_none(table, chan
     assert result.sharding.is_equivalent_to(table.sharding, 2)
 
 
+@pytest.mark.sample(1)
 def test_training_on_a_sharded_table_compiles_once(table):
     trainable = tfz.select(table, tfz.mask(lambda table: table >= HOST[-3, 0]))
     optimizer = tfz.filter_optimizer(optax.adam(0.1), trainable=trainable)

@@ -23,6 +23,8 @@ def test_none_leaves_the_same_object():
     assert result["w"].tolist() == [2.0, 2.0]
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("apply", MODES.values(), ids=MODES)
 @pytest.mark.parametrize(
     "dtype", [np.float32, jnp.bfloat16, jnp.float8_e5m2, np.complex64, np.int32]

@@ -9,7 +9,8 @@ import pytest
 import strategies
 from exact import COPIES, assert_close, assert_same_bits
 from flax import nnx, serialization
-from hypothesis import given, settings
+from hypothesis import given
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -57,6 +58,7 @@ def train(optimizer, model, gradient, apply=tfz.apply_updates, steps=3):
     return model
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("inner", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_training_matches_optax_on_a_model_that_is_split_by_hand(inner):
     by_hand = {"bias": MODEL["bias"], "table": jnp.asarray(ROWS)}
@@ -79,8 +81,10 @@ def test_training_matches_optax_on_a_model_that_is_split_by_hand(inner):
     )
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample("adamw")
 @pytest.mark.parametrize("inner", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@settings(max_examples=3)
+@examples(3)
 @given(case=strategies.trainings())
 def test_frozen_bits_survive(inner, case):
     tree, specs, masks = case

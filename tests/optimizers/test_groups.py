@@ -6,9 +6,10 @@ import numpy as np
 import optax
 import pytest
 from exact import assert_close, assert_same_bits
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -71,7 +72,7 @@ def test_a_packed_matrix_is_still_a_matrix_with_its_own_name(train, undecayed):
     assert_close(model, expected)
 
 
-@settings(max_examples=6)
+@examples(6)
 @given(
     arrays(bool, (3, *START.shape), fill=st.nothing()).filter(lambda masks: masks[0].any()),
     st.sampled_from([in_own_loop, in_filter_optimizer, in_trainer]),

@@ -32,6 +32,7 @@ SHARED = """
     momo_adam prodigy schedule_free_adamw schedule_free_sgd sam
 """
 WITH_EXTRA_ARGUMENTS = "sophia plateau opaque_sam"
+EVERY_OPTIMISER = " ".join([CARRIED, RESTARTED, SHARED, WITH_EXTRA_ARGUMENTS]).split()
 MADE = {
     "accumulating": lambda: optax.MultiSteps(ADAM, 3),
     "averaged": lambda: optax.chain(optax.apply_every(3), ADAM, optax.ema(0.5)),
@@ -98,9 +99,18 @@ def trained(model):
     return {"rows": model["rows"][:2]}
 
 
-@pytest.mark.parametrize(
-    "name", " ".join([CARRIED, RESTARTED, SHARED, WITH_EXTRA_ARGUMENTS]).split()
-)
+@pytest.mark.parametrize("name", EVERY_OPTIMISER)
+def test_each_optimiser_traces_a_step_with_the_state_of_the_trained_rows_alone(name):
+    trainer = tfz.Trainer(loss, MODEL, make(name), trainable=ROWS)
+    trainer.lower()
+    expected = jax.eval_shape(make(name).init, trained(MODEL))
+    assert list(map(np.shape, jax.tree.leaves(trainer.opt_state))) == [
+        leaf.shape for leaf in jax.tree.leaves(expected)
+    ]
+
+
+@pytest.mark.sample("adamw", "adafactor", "sam", "opaque_sam")
+@pytest.mark.parametrize("name", EVERY_OPTIMISER)
 def test_an_optimiser_equals_plain_optax_or_says_why_not(name, tmp_path):
     model = jax.device_put(MODEL)
     trainer = tfz.Trainer(loss, model, make(name), trainable=ROWS)
@@ -133,6 +143,7 @@ def test_an_optimiser_equals_plain_optax_or_says_why_not(name, tmp_path):
         assert_close({"late": trainer.model["late"]} | trained(trainer.model), expected, 1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("size", [2, 3])
 def test_flattened_moments_never_pass_to_another_leaf(size):
     model = {"a": jnp.zeros(2), "b": jnp.zeros(size)}
@@ -146,6 +157,7 @@ def test_flattened_moments_never_pass_to_another_leaf(size):
     np.testing.assert_allclose(trainer.model["b"], 0.5, rtol=1e-3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["momo", "madgrad", "prodigy"])
 def test_an_optimiser_that_reads_its_own_schedule_warns_that_it_starts_again(name):
     trainer = tfz.Trainer(
@@ -156,6 +168,7 @@ def test_an_optimiser_that_reads_its_own_schedule_warns_that_it_starts_again(nam
         trainer.reselect()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["galore", "sophia", "opaque_sam"])
 def test_optimisers_with_special_needs_work_in_filter_optimizer(name):
     optimizer, model = tfz.filter_optimizer(make(name), trainable=ROWS), jax.device_put(MODEL)

@@ -25,6 +25,7 @@ def masked_by_hand(model):
     return grads.weight.at[..., 0, :].set(0), grads.bias
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("jit", [lambda f: f, tfz.filter_jit, eqx.filter_jit])
 def test_filter_vmap_gives_each_member_of_an_ensemble_its_gradient(jit):
     ensemble = eqx.filter_vmap(make_mlp)(jax.random.split(jax.random.key(0), 3))
@@ -34,6 +35,7 @@ def test_filter_vmap_gives_each_member_of_an_ensemble_its_gradient(jit):
     assert grads.layers[1].weight is None
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("inside", [True, False])
 def test_filter_checkpoint_changes_no_gradient(inside):
     model, run = make_mlp(jax.random.key(0)), lambda m: m(X)
@@ -59,6 +61,7 @@ def test_optimistix_fits_the_selected_half():
     np.testing.assert_allclose(tfz.combine(solution.value, rest)["c"], [c0, 0.5, c2], atol=1e-3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("jit", [lambda f: f, tfz.filter_jit])
 def test_a_gradient_through_a_diffrax_solve_leaves_the_frozen_rates_out(jit):
     def final_total(model):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot
-from strategies import SHAPES, elements
+from strategies import SHAPES, elements, examples
 
 import treefreeze as tfz
 
@@ -54,7 +54,7 @@ def test_bars_show_each_leafs_shares_and_size():
     ]
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(data=st.data(), shape=st.sampled_from(SHAPES[1:]))
 def test_a_small_arrays_image_is_its_mask(data, shape):
     spec, mask = data.draw(elements(shape))
@@ -64,6 +64,7 @@ def test_a_small_arrays_image_is_its_mask(data, shape):
     assert [image.get_array().ravel().tolist() for image in images(figure)] == expected
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("key", "height"),
     [(np.s_[-8:], 1), (np.s_[:8], 0), (np.s_[25000:25008], 0.5), (np.s_[[0, 1], [0, 1]], 0)],

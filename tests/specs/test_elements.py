@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import strategies
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -25,7 +26,7 @@ def packed(array, spec):
     return selected.values if isinstance(selected, tfz.Packed) else selected
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(st.data(), hnp.array_shapes(min_dims=0, max_dims=4, max_side=4))
 def test_algebra_on_one_array_agrees_with_numpy_in_elements_and_packed_shape(data, shape):
     simple = strategies.elements(shape).map(lambda pair: (pair[0], [pair[1]]))
@@ -47,7 +48,7 @@ def test_algebra_on_one_array_agrees_with_numpy_in_elements_and_packed_shape(dat
     assert tfz.select(array, ~selection) == tfz.select(array, np.asarray(~mask))
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(strategies.selections(strategies.awkward_leaves))
 def test_algebra_on_trees_agrees_with_numpy(case):
     tree, spec, masks = case

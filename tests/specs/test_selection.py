@@ -137,6 +137,7 @@ def test_nesting_just_under_the_limit_works():
     assert jax.tree.leaves(tfz.combine(*tfz.partition(tree, jax.tree.map(bool, tree)))) == [1.0]
 
 
+@pytest.mark.sample(0)
 def test_a_hundred_thousand_leaves_work():
     # A fresh interpreter, because checking annotations at run time multiplies the cost.
     script = """

@@ -68,6 +68,7 @@ def guess():
     return {name: jnp.array(values) for name, values in GUESS.items()}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("most", [ACTIVE, INACTIVE])
 def test_ravel_and_scipy_agree_with_lmfit(most):
     via = [WIDTHS, tfz.bounded(SECOND_HEIGHT, high=most)]
@@ -84,6 +85,7 @@ def test_ravel_and_scipy_agree_with_lmfit(most):
         assert_agree(unravel(standard_errors(found.jac, found.fun), fill=0), errors, 1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("most", [ACTIVE, INACTIVE])
 def test_combined_and_optimistix_agree_with_lmfit(most):
     # Optimistix's solvers take no bounds, so the limit is a change of variables.

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from exact import assert_close, assert_same_bits
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -35,6 +36,7 @@ def assert_equals_by_hand(params, rest, by_hand):
     assert_close((value, jax.tree.leaves(gradient)), expected, 1e-4)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("shape", "in_axis", "stacked", "layers", "formula"),
     [
@@ -78,7 +80,7 @@ def test_vectors_under_low_rank_train_in_full_and_other_leaves_get_a_warning():
         tfz.split(model, via=rule)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(MASKS.filter(np.any), MASKS, st.randoms(use_true_random=False))
 def test_tied_elements_are_held_once_and_freeze_together(in_a, frozen_in_b, random):
     in_b = np.zeros(6, bool)
@@ -145,7 +147,7 @@ def test_whole_subtrees_are_tied_without_indices():
     assert_equals_by_hand(params, rest, lambda b, w: [b, w, b, w])
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(MASKS.filter(np.any), MASKS)
 def test_mapped_elements_are_held_as_their_inverse(trained, logged):
     w = jnp.exp(normal(2, 3))
@@ -165,7 +167,7 @@ def test_a_map_of_a_whole_leaf_may_mix_elements_and_one_of_a_follower_maps_the_t
     assert_equals_by_hand(params, rest, lambda x: [jax.nn.softmax(x)] * 2)
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(MASKS.filter(np.any), MASKS, MASKS)
 def test_bounds_intersect_and_are_packed_like_params(trained, first, second):
     highs = np.arange(1.0, 4.0)

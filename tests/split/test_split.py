@@ -8,11 +8,12 @@ import optax
 import pytest
 from exact import COPIES, assert_close, assert_same_bits, random_bits
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -40,7 +41,8 @@ def test_params_holds_only_what_trains_and_rest_only_arrays_and_frozen_parameter
     assert table is model["table"]
 
 
-@settings(max_examples=12)
+@pytest.mark.default_codegen
+@examples(12)
 @given(arrays(bool, (3, 4)).filter(np.any), st.sampled_from(["float32", "bfloat16", "float8_e5m2"]))
 def test_frozen_elements_come_back_bit_for_bit(mask, dtype):
     leaf = random_bits((3, 4), jnp.dtype(dtype))
@@ -169,6 +171,7 @@ def test_params_of_another_split_are_refused(wrong, message):
         tfz.combine(wrong(params), rest)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd, jax.hessian])
 def test_a_volume_around_a_fixed_box_is_written_without_a_scatter(transform):
     volume, box = jnp.linspace(0, 1, 27).reshape(3, 3, 3), tfz.index[1, 1, 1:]
@@ -187,6 +190,7 @@ def test_a_volume_around_a_fixed_box_is_written_without_a_scatter(transform):
     assert "scatter" not in ours.lower(batch).as_text()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_shardings_survive_every_rule(axis_type):
     mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices()[:2])

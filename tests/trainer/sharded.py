@@ -55,32 +55,35 @@ def train(trainer, mesh):
     return np.concatenate([first, trainer.fit(batches, progress=False)])
 
 
-def main(address, process, folder):
+def main(address, process, folder, axis_type):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
     import orbax.checkpoint as ocp
     from jax.experimental.multihost_utils import process_allgather
 
-    for axis_type in (AxisType.Auto, AxisType.Explicit):
-        mesh = make_mesh(axis_type)
-        trainer = make_trainer(mesh)
-        losses, model = train(trainer, mesh), trainer.model
-        assert not model["table"].is_fully_addressable
-        tfz.assert_frozen(make_model(mesh), model, ~(FIRST | LATER))
-        tfz.save(f"{folder}/delta", model, FIRST | LATER)
-        tfz.assert_frozen(model, tfz.load(f"{folder}/delta", make_model(mesh)))
-        trainer.save(f"{folder}/run")
-        resumed = make_trainer(mesh)
-        resumed.restore(f"{folder}/run")
-        trainer.step(put(TOKENS, mesh, "data")), resumed.step(put(TOKENS, mesh, "data"))
-        tfz.assert_frozen(trainer.model, resumed.model)
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(f"{folder}/{axis_type.name}", model)
-            checkpointer.wait_until_finished()
-            model = checkpointer.restore(f"{folder}/{axis_type.name}", make_model(mesh))
-        table = process_allgather(model["table"], tiled=True)
-        np.savez(f"{folder}/{axis_type.name}-{process}.npz", losses=losses, table=table)
+    mesh = make_mesh(axis_type)
+    trainer = make_trainer(mesh)
+    losses, model = train(trainer, mesh), trainer.model
+    assert not model["table"].is_fully_addressable
+    tfz.assert_frozen(make_model(mesh), model, ~(FIRST | LATER))
+    tfz.save(f"{folder}/delta", model, FIRST | LATER)
+    tfz.assert_frozen(model, tfz.load(f"{folder}/delta", make_model(mesh)))
+    trainer.save(f"{folder}/run")
+    resumed = make_trainer(mesh)
+    resumed.restore(f"{folder}/run")
+    trainer.save(f"{folder}/part", whole=False)
+    partial = make_trainer(mesh)
+    partial.restore(f"{folder}/part")
+    tfz.assert_frozen(model, partial.model)
+    trainer.step(put(TOKENS, mesh, "data")), resumed.step(put(TOKENS, mesh, "data"))
+    tfz.assert_frozen(trainer.model, resumed.model)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(f"{folder}/{axis_type.name}", model)
+        checkpointer.wait_until_finished()
+        model = checkpointer.restore(f"{folder}/{axis_type.name}", make_model(mesh))
+    table = process_allgather(model["table"], tiled=True)
+    np.savez(f"{folder}/{axis_type.name}-{process}.npz", losses=losses, table=table)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], AxisType[sys.argv[4]])

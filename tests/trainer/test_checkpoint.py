@@ -20,6 +20,7 @@ def contents(trainer):
     return [np.asarray(x).tobytes() for x in arrays], trainer.selection, trainer.steps
 
 
+@pytest.mark.sample(0)
 def test_a_run_continued_in_a_new_process_equals_an_unbroken_one(tmp_path):
     unbroken = resumable.make()
     resumable.first_half(unbroken)

@@ -32,6 +32,7 @@ def counted(traces):
     return loss
 
 
+@pytest.mark.sample("True-AxisType.Explicit")
 @AXES
 @pytest.mark.parametrize("in_context", [False, True])
 def test_eight_devices_equal_one_and_leaves_keep_their_shardings(axis_type, in_context, one_device):
@@ -45,6 +46,7 @@ def test_eight_devices_equal_one_and_leaves_keep_their_shardings(axis_type, in_c
         np.testing.assert_allclose(trainer.model[name], one_device[1][name], atol=1e-5)
 
 
+@pytest.mark.sample(1)
 @AXES
 def test_moments_follow_their_parameters_and_the_table_is_never_gathered(axis_type):
     mesh = sharded.make_mesh(axis_type)
@@ -58,6 +60,7 @@ def test_moments_follow_their_parameters_and_the_table_is_never_gathered(axis_ty
     assert not re.search(r"f32\[64,[48]\]", program)
 
 
+@pytest.mark.sample(1)
 @AXES
 def test_a_checkpoint_is_restored_onto_the_mesh(axis_type, tmp_path, one_device):
     mesh, alone = sharded.make_mesh(axis_type), sharded.make_trainer(None)
@@ -70,6 +73,7 @@ def test_a_checkpoint_is_restored_onto_the_mesh(axis_type, tmp_path, one_device)
     assert trainer.model["table"].sharding.shard_shape((64, 8)) == (16, 4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("placement", ["sharded batch", "another device"])
 def test_a_model_follows_its_batch_in_one_compilation(placement, one_device):
     traces = []
@@ -84,7 +88,9 @@ def test_a_model_follows_its_batch_in_one_compilation(placement, one_device):
     tfz.assert_frozen(sharded.make_model(None), trainer.model, ~trainer.selection)
 
 
-def test_two_processes_equal_one_device_and_can_save_and_restore(tmp_path, one_device):
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_two_processes_equal_one_device_and_can_save_and_restore(axes, tmp_path, one_device):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -92,7 +98,7 @@ def test_two_processes_equal_one_device_and_can_save_and_restore(tmp_path, one_d
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, log in enumerate(logs):
-            command = [sys.executable, sharded.__file__, address, str(rank), tmp_path]
+            command = [sys.executable, sharded.__file__, address, str(rank), tmp_path, axes]
             stream = stack.enter_context(log.open("w"))
             processes.append(
                 stack.enter_context(subprocess.Popen(command, stdout=stream, stderr=stream))
@@ -100,7 +106,7 @@ def test_two_processes_equal_one_device_and_can_save_and_restore(tmp_path, one_d
             stack.callback(processes[-1].kill)
         codes = [process.wait(timeout=600) for process in processes]
     assert codes == [0, 0], "\n".join(log.read_text()[-3000:] for log in logs)
-    for name in ("Auto-0", "Auto-1", "Explicit-0", "Explicit-1"):
-        with np.load(tmp_path / f"{name}.npz") as result:
+    for rank in range(2):
+        with np.load(tmp_path / f"{axes}-{rank}.npz") as result:
             np.testing.assert_allclose(result["losses"], one_device[0], rtol=1e-4)
             np.testing.assert_allclose(result["table"], one_device[1]["table"], atol=1e-5)

@@ -32,6 +32,8 @@ def halfway():
     return trainer
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(1)
 @WHOLE
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(whole, tmp_path):
     unbroken, resumed = adapted.make(), adapted.make()
@@ -44,6 +46,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(whole, tmp_path):
     assert_same_bits(contents(resumed), contents(unbroken))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["format-2-run", "format-2-partial-run"])
 def test_a_checkpoint_of_format_2_still_goes_on(name, halfway):
     # The fixtures are `adapted.make()` after `first_half`. Never write them again.

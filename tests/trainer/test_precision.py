@@ -53,6 +53,7 @@ def test_a_trainer_made_under_x64_steps_outside_it(tmp_path):
     assert_same_bits(trainer.model, np.array([0.5, 1, 1, 1]))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("wrapper", [nnx.WeightNorm, nnx.SpectralNorm])
 def test_a_layer_that_overwrites_its_kernel_cannot_move_a_frozen_one(wrapper):
     model = wrapper(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))

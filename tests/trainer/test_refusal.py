@@ -53,6 +53,8 @@ def refuse(trainer, *batch, match):
 
 
 # The step keeps its values in three ways: loose, in bundles, and by computing an update twice.
+@pytest.mark.default_codegen
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("sizes", [[2], [2] * 10, [2**18, 2]], ids=["few", "many", "large"])
 @pytest.mark.parametrize("scale", [np.nan, np.inf, 1e30], ids=["NaN", "inf", "second moment"])
 def test_a_refused_step_leaves_every_bit_and_the_next_one_goes_on(sizes, scale):
@@ -131,6 +133,7 @@ def test_a_refusal_is_counted_in_a_checkpoint_and_does_not_stop_a_later_fit(tmp_
     assert (twin.steps, twin.skipped) == (3, 1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_step_is_refused_on_every_device_of_a_mesh(axis_type):
     mesh = sharded.make_mesh(axis_type)
@@ -139,6 +142,7 @@ def test_a_step_is_refused_on_every_device_of_a_mesh(axis_type):
     assert_same_bits(trainer.model, sharded.make_model(mesh))
 
 
+@pytest.mark.default_codegen
 def test_the_check_needs_no_memory_for_a_second_model():
     model = [jnp.ones((512, 512)) for _ in range(4)]
     trainer = tfz.Trainer(

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -59,6 +60,7 @@ def through_phases(optimizer, masks, wrap=lambda x: {"w": x}):
     return jax.tree.leaves(trainer.model)[0]
 
 
+@pytest.mark.sample("adamw")
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elements_that_stay_go_on_and_new_ones_start_afresh(name):
     masks = np.array([[[1, 1, 1], [0, 0, 0]], [[1, 0, 1], [1, 0, 0]], [[1, 1, 1], [1, 1, 1]]], bool)
@@ -66,7 +68,7 @@ def test_elements_that_stay_go_on_and_new_ones_start_afresh(name):
     np.testing.assert_allclose(through_phases(ELEMENTWISE[name], masks), expected, rtol=1e-4)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(
     st.lists(arrays(bool, START.shape, fill=st.nothing()).filter(np.any), min_size=2, max_size=4),
     st.sampled_from([lambda x: x, lambda x: (x,), lambda x: [x], lambda x: {"count": x}]),
@@ -76,6 +78,7 @@ def test_any_sequence_of_masks_equals_one_optimiser_for_each_element(masks, wrap
     np.testing.assert_allclose(through_phases(optax.adam(0.1), masks, wrap), expected, rtol=1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -100,6 +103,7 @@ def test_after_unfreezing_at_step_1000_every_step_is_the_learning_rate(optimizer
             )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
 def test_the_schedule_keeps_the_global_step(adam):
     optimizer = adam(optax.piecewise_constant_schedule(1.0, {4: 0.01}))
@@ -111,6 +115,7 @@ def test_the_schedule_keeps_the_global_step(adam):
     assert trainer.steps == 6
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("optimizer", [optax.adafactor(0.1), optax.sm3(0.1), optax.lbfgs()])
 def test_state_that_is_not_shaped_like_the_parameters_restarts_with_a_warning(optimizer):
     trainer = tfz.Trainer(loss, {"w": jnp.asarray(START)}, optimizer, trainable=tfz.index[0])

@@ -30,6 +30,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("library", LAYERS)
 def test_low_rank_training_equals_factors_written_by_hand(library):
     make, name, in_axis, call = LAYERS[library]
@@ -127,6 +128,7 @@ def test_reselect_keeps_the_rules_and_the_factors_that_go_on():
     assert_close(trainer.model["a"], unbroken.model["a"])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("change", [{"trainable": "b"}, {"trainable": "b", "via": ()}])
 def test_a_low_rank_leaf_that_stops_training_keeps_its_merged_value(change):
     trainer = two_layers()
@@ -166,6 +168,7 @@ def test_experts_that_join_late_need_not_form_a_block():
     np.testing.assert_allclose(moved, [[0.25, 0.125], [0.125, 0.125]], rtol=1e-4)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_rules_on_a_mesh_equal_one_device(axis_type, tmp_path):
     def make(mesh):

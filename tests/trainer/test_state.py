@@ -99,6 +99,7 @@ def as_bytes(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
 
+@pytest.mark.sample(2)
 @LIBRARIES
 def test_drifting_statistics_of_a_frozen_layer_are_named_once(make):
     trainer, _ = make(inference=False, frozen="body")
@@ -108,6 +109,7 @@ def test_drifting_statistics_of_a_frozen_layer_are_named_once(make):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.sample(1)
 @LIBRARIES
 def test_in_inference_mode_nothing_moves_and_nothing_is_said(make):
     trainer, statistics = make(inference=True, frozen="body")
@@ -116,6 +118,7 @@ def test_in_inference_mode_nothing_moves_and_nothing_is_said(make):
     assert as_bytes(statistics()) == before
 
 
+@pytest.mark.sample(1)
 @LIBRARIES
 def test_statistics_of_a_trained_layer_move_until_it_is_frozen_with_a_warning(make):
     trainer, statistics = make(inference=False, frozen="head")
@@ -127,6 +130,7 @@ def test_statistics_of_a_trained_layer_move_until_it_is_frozen_with_a_warning(ma
         trainer.step(X + 1)
 
 
+@pytest.mark.sample(1)
 @LIBRARIES
 def test_state_is_restored_with_the_run(make, tmp_path):
     (trainer, statistics), (twin, restored) = make(inference=False), make(inference=False)

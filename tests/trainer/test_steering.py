@@ -129,6 +129,7 @@ def test_params_opt_state_and_state_are_replaced_without_a_compilation():
     assert (params["bias"].tolist(), moments[0].trace["bias"].tolist()) == ([0, 0], [16, 16])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "new",
     [
@@ -239,6 +240,7 @@ def test_an_nnx_model_is_replaced_with_its_statistics_and_its_mode():
     assert trainer.step() == trainer.step() == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_steering_keeps_shardings_on_a_mesh(axis_type):
     mesh, loss = sharded.make_mesh(axis_type), counted(sharded.loss)
@@ -286,6 +288,7 @@ def test_a_callback_may_change_the_trainer(batches):
     assert trainer.fit(batches, 3, False, callback).tolist() == [0, -1, -11]
 
 
+@pytest.mark.default_codegen
 def test_the_compiled_loop_equals_bare_steps_bit_for_bit():
     def loss(model, key):
         key, next_key = jax.random.split(key)

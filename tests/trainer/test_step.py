@@ -37,6 +37,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_training_equals_optax_on_a_hand_split_model(name):
     model, optimizer = make_model(), optax.with_extra_args_support(OPTIMIZERS[name])
@@ -78,6 +79,8 @@ def test_a_float_trains_to_zero_beside_an_int_in_one_compilation():
     assert len(traces) == 1
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
 @pytest.mark.parametrize("spec", [tfz.index[0], tfz.index[:, ::2], tfz.index[[0, 1], [0, 2]]])
 def test_awkward_frozen_values_keep_their_bits_and_dtype(dtype, spec):
@@ -129,6 +132,7 @@ def test_one_array_in_two_places_is_two_parameters():
     np.testing.assert_array_equal(trainer.model, [[0, 0], [-1, -1]])
 
 
+@pytest.mark.default_codegen
 def test_steps_reuse_their_buffers():
     trainer = tfz.Trainer(loss, make_model(), optax.adam(0.1), trainable=ROWS)
     memory = trainer.lower(X).compile().memory_analysis()

@@ -50,6 +50,7 @@ def test_many_small_moments_share_buffers_and_read_back_as_optax_has_them():
         assert_same(actual, expected)
 
 
+@pytest.mark.default_codegen
 def test_a_run_with_bundles_is_restored_and_reselected_bit_for_bit(tmp_path):
     x = jnp.arange(8.0)
     first, second = (tfz.Trainer(loss, make_model(), optax.adam(0.1)) for _ in range(2))
@@ -62,6 +63,8 @@ def test_a_run_with_bundles_is_restored_and_reselected_bit_for_bit(tmp_path):
     assert [a.tobytes() for a in first.model[3:]] == [a.tobytes() for a in second.model[3:]]
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 @pytest.mark.parametrize("rows", [np.s_[-2:], np.array([7, 1999])])
 def test_rows_train_in_place_even_if_no_gradient_depends_on_reading_them(dtype, rows):
@@ -128,6 +131,8 @@ JOINED = {
 }
 
 
+@pytest.mark.default_codegen
+@pytest.mark.sample("adamw")
 @pytest.mark.parametrize("name", JOINED)
 def test_an_update_of_whole_bundles_equals_that_of_each_array(name):
     def loss(model):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import strategies
 from exact import assert_close, assert_same_bits
-from hypothesis import given, settings
+from hypothesis import given
+from strategies import examples
 
 import treefreeze as tfz
 
@@ -17,7 +18,7 @@ FIRST_ORDER = [tfz.filter_grad, tfz.filter_jacfwd, tfz.filter_jacrev]
 ALL = [*FIRST_ORDER, tfz.filter_value_and_grad, tfz.filter_hessian]
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(strategies.trainings())
 def test_gradient_is_the_plain_gradient_masked(case):
     tree, specs, masks = case
@@ -47,6 +48,7 @@ def masked(blocks):
     return {**dict.fromkeys(MODEL), **{name: blocks[name] * MASKS[name] for name in MASKS}}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("jit", [tfz.filter_jit, lambda fun: fun], ids=["jit", "eager"])
 @pytest.mark.parametrize("jacobian", [tfz.filter_jacfwd, tfz.filter_jacrev])
 def test_jacobian_has_the_model_under_each_output(jacobian, jit):
@@ -156,6 +158,7 @@ def test_gradients_nest_and_vectorise():
     assert jax.vmap(outer)(jnp.stack([X, 2 * X])).tolist() == [[0, 0, 18], [0, 0, 36]]
 
 
+@pytest.mark.default_codegen
 def test_frozen_layer_costs_no_backward_work():
     def flops(**specs):
         gradient = tfz.filter_grad(lambda m, x: jnp.sum(jnp.tanh(x @ m[0] @ m[1])), **specs)
@@ -165,6 +168,7 @@ def test_frozen_layer_costs_no_backward_work():
     assert flops(frozen="0") / flops() == pytest.approx(3 / 5, abs=0.02)
 
 
+@pytest.mark.default_codegen
 def test_forward_mode_makes_a_pass_only_for_each_trainable_element():
     table = jnp.ones((200, 50))
     jacobian = jax.jit(tfz.filter_jacfwd(lambda t: jnp.tanh(t).sum(), trainable=tfz.index[3]))

@@ -323,6 +323,7 @@ def test_wrappers_with_other_options_do_not_share_a_compilation():
     assert gradient(tfz.select(X, tfz.index[1])) == [1, 0, 1]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "wrap",
     [lambda f: f, tfz.filter_grad, lambda f: Scale(X, f), eqx.Partial],

@@ -74,6 +74,7 @@ def test_string_annotations_stack_with_jaxtyped(transform):
     assert_close(checked(transform(total))(X), PLAIN[transform](total)(X))
 
 
+@pytest.mark.sample(6)
 @each_transform
 @pytest.mark.parametrize("base", [eqx.Module, nnx.Module, object])
 def test_bound_methods_and_callable_objects_are_functions_of_their_arguments(transform, base):
