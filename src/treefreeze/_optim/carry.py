@@ -1,10 +1,4 @@
-"""Carrying an optimiser's state over to another selection, or to another optimiser.
-
-Adam divides its moments by a correction that depends on the step count. With fresh moments and
-the old count, newly unfrozen elements take steps up to five times too large; with the count reset,
-the old ones take steps too small. So what depends on the count is computed once for each *cohort*
-of elements that were unfrozen together.
-"""
+"""Carrying an optimiser's state over to another selection, or to another optimiser."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -15,127 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._errors import listed, warn
-from treefreeze._jaxpr.replay import Replay
 from treefreeze._optim import compat
+from treefreeze._optim.cohorts import Cohort, rebase, regroup
 from treefreeze._optim.slots import Slot, SlotKind, step_counts
-from treefreeze._regions.arrays import sharded_like
 from treefreeze._regions.picks import (
-    Pick,
     Picks,
-    as_mask,
-    difference,
     fingerprint,
-    intersection,
-    intersection_by_leaf,
     repack,
-    take,
-    union,
 )
-from treefreeze._split.layout import Parameter
 from treefreeze._tree.leaves import on_host
-from treefreeze._types import ListFunction, Operand, Operands, PyTree
-
-
-class Cohort(NamedTuple):
-    """Elements that have taken fewer steps than the optimiser's counters say.
-
-    Attributes:
-        members: By position, what belongs to it of each leaf that has some.
-        lags: By how many steps, for the state that owns each counter.
-    """
-
-    members: Picks
-    lags: dict[str, int]
-
-
-def update_by_cohort(
-    optimize: ListFunction,
-    state: Operands,
-    cohorts: Sequence[Cohort],
-    slots: list[Slot],
-    parameters: list[Parameter],
-) -> Operands:
-    """`optimize(state)`, the updates and then the next state, under each cohort's own counts."""
-    if not cohorts:
-        return optimize(state)
-    counts = step_counts(slots)
-    results_of = collections.defaultdict(list)
-    for i, parameter in enumerate(parameters):
-        results_of[parameter.leaf.position].append((i, parameter, (parameter.pick,)))
-    for i, slot in enumerate(slots, len(parameters)):
-        if slot.kind is SlotKind.MOMENT and slot.parameter:
-            results_of[slot.parameter.leaf.position].append((i, slot.parameter, slot.picks))
-    changes = [
-        (
-            {i: state[i] - lags[owner] for owner, i in counts.items() if lags.get(owner)},
-            [i for position in members for i, _, _ in results_of[position]],
-        )
-        for members, lags in cohorts
-    ]
-    results, variants = Replay(optimize, state).variants(state, changes)
-    for (members, _), own in zip(cohorts, variants, strict=True):
-        for position, pick in members.items():
-            for i, parameter, picks in results_of[position]:
-                if pick is True:
-                    results[i] = own[i]
-                else:
-                    among = sharded_like(results[i], _among(pick, parameter, picks))
-                    results[i] = jnp.where(among, own[i], results[i])
-    return results
-
-
-def _among(members: Any, parameter: Parameter, picks: Sequence[Pick]) -> Operand:
-    """Which elements of a packed array are `members`."""
-    inside = as_mask(members)
-    if factoring := parameter.leaf.factoring:
-        # Whole matrices join a cohort, so the first element of each speaks for its factors.
-        first = (0,) * (len(members.shape) - factoring.stacked)
-        inside = inside[(..., *first, None, None)]
-    inside = jnp.broadcast_to(inside, parameter.full_shape)
-    for pick in picks:
-        inside = take(pick, inside)
-    return inside
-
-
-def _regroup(
-    cohorts: Sequence[Cohort], staying: Picks, trained: Picks, counts: dict[str, int], fresh: bool
-) -> list[Cohort]:
-    """Sort the `trained` elements into cohorts, oldest first, and merge those with equal lags.
-
-    Elements that are not `staying` are new. If `fresh` they start from a count of 0, and otherwise
-    from the optimiser's.
-    """
-    groups: dict[tuple[int, ...], Picks] = {}
-    left = dict(trained)
-
-    def enrol(members: Picks, lags: dict[str, int]) -> None:
-        # A count that has restarted is 0, and no lag can exceed that.
-        key = tuple(min(lags.get(owner, 0), count) for owner, count in counts.items())
-        for position in sorted(members.keys() & left.keys()):
-            if (joining := intersection(members[position], left[position])) is not False:
-                group = groups.setdefault(key, {})
-                group[position] = union(group.get(position, False), joining)
-                left[position] = difference(left[position], joining)
-
-    for members, lags in cohorts:
-        enrol(intersection_by_leaf(members, staying), lags)
-    if fresh:
-        enrol(staying, {})
-    enrol(dict(left), counts if fresh else {})
-    return [Cohort(groups[key], dict(zip(counts, key, strict=True))) for key in sorted(groups)]
-
-
-def _rebase(
-    cohorts: Sequence[Cohort], state: PyTree, slots: list[Slot]
-) -> tuple[PyTree, list[Cohort]]:
-    """Give the state the counts of the oldest cohort, so that this one needs no extra pass."""
-    oldest, *later = cohorts
-    leaves, treedef = jax.tree.flatten(state)
-    for owner, i in step_counts(slots).items():
-        if oldest.lags[owner]:
-            leaves[i] = leaves[i] - oldest.lags[owner]
-    later = [Cohort(m, {k: lag - oldest.lags[k] for k, lag in lags.items()}) for m, lags in later]
-    return treedef.unflatten(leaves), later
+from treefreeze._types import Operand
 
 
 class AnnotatedOptState(NamedTuple):
@@ -173,8 +56,8 @@ def to_selection(
         fingerprint(staying.get(p, False)) != fingerprint(x) for p, x in trained.items()
     ):
         _warn_of_shared_scalars([s for s in new.slots if s.owner not in restarting])
-    cohorts = _regroup(old.cohorts, staying, trained, counts, fresh)
-    state, cohorts = _rebase(cohorts, treedef.unflatten(leaves), new.slots)
+    cohorts = regroup(old.cohorts, staying, trained, counts, fresh)
+    state, cohorts = rebase(cohorts, treedef.unflatten(leaves), new.slots)
     return AnnotatedOptState(state, new.slots, tuple(cohorts))
 
 
@@ -233,16 +116,21 @@ def to_optimizer(old: AnnotatedOptState, new: AnnotatedOptState) -> AnnotatedOpt
         Cohort(members, {renamed[owner]: lag for owner, lag in lags.items() if owner in renamed})
         for members, lags in old.cohorts
     ]
-    return with_cohorts(AnnotatedOptState(treedef.unflatten(leaves), new.slots), cohorts)
+    return with_capped_lags(AnnotatedOptState(treedef.unflatten(leaves), new.slots), cohorts)
 
 
-def copies_of_parameters(annotated: AnnotatedOptState) -> list[str]:
-    """The names of the fields that go stale when the parameters are replaced."""
-    slots = (slot for slot in annotated.slots if slot.parameter and slot.field in compat.COPIES)
-    return sorted({f"{slot.owner_type}.{slot.field}" for slot in slots})
+def copies_of_parameters(annotated: AnnotatedOptState) -> dict[str, bool]:
+    """The fields that hold parameters, each with whether the next update would go back to them."""
+    pairs = list(zip(annotated.slots, jax.tree.leaves(annotated.state), strict=True))
+    at_start = {s.owner for s, x in pairs if s.field == compat.PLACE_IN_CYCLE and on_host(x) == 0}
+    copies: dict[str, bool] = collections.defaultdict(bool)
+    for slot in annotated.slots:
+        if slot.parameter and slot.field in compat.COPIES:
+            copies[f"{slot.owner_type}.{slot.field}"] |= slot.owner not in at_start
+    return copies
 
 
-def with_cohorts(annotated: AnnotatedOptState, cohorts: Sequence[Cohort]) -> AnnotatedOptState:
+def with_capped_lags(annotated: AnnotatedOptState, cohorts: Sequence[Cohort]) -> AnnotatedOptState:
     """The same state with these `cohorts`, their lags capped at its counts."""
     leaves = jax.tree.leaves(annotated.state)
     counts = {owner: int(on_host(leaves[i])) for owner, i in step_counts(annotated.slots).items()}

@@ -26,10 +26,15 @@ SETTINGS = ("hyperparams", "ns_coeffs")
 # These use one count both for the learning rate's schedule and for bias correction.
 SELF_SCHEDULED = {"MadgradState"}
 # The fields in which Optax's optimisers keep the first parameters, or iterates of their own.
-COPIES = {"init_params", "init_particles", "params0", "x0", "z"}
+COPIES = {"cache", "init_params", "init_particles", "params0", "x0", "z"}
+# SAM takes a new copy whenever this field is 0.
+PLACE_IN_CYCLE = "steps_since_sync"
 
 # The fields in which a state counts its steps.
 STEP_COUNTS = ("count", "t")
+
+# The arguments by which `masked`, `partition` and the optimisers with decay choose leaves.
+_MASKS = {"mask", "param_labels", "weight_decay_mask"}
 
 # These have the same type of state, but mean different things by it.
 _ADAM_FAMILY = {"scale_by_adam", "scale_by_adamax", "scale_by_radam", "scale_by_yogi"}
@@ -54,6 +59,11 @@ def state_types(state: PyTree) -> Iterator[str]:
 def is_line_search(state_type: str) -> bool:
     """Such a state only remembers the last search, and may hold infinity."""
     return "Linesearch" in state_type
+
+
+def skips_nonfinite(state: PyTree) -> bool:
+    """Whether the optimiser passes over a gradient that is not finite."""
+    return "ApplyIfFiniteState" in state_types(state)
 
 
 def is_projected(owner: str) -> bool:
@@ -129,16 +139,32 @@ def extra_arguments(
 def describe_optimizer(optimizer: Transformation, opt_state: PyTree) -> dict[str, list[str]]:
     """What a checkpoint records of an optimiser, to tell it from one of another kind."""
     kinds = set(state_types(opt_state)) - {"EmptyState"}
-    return {"states": sorted(kinds), "makers": sorted(set(_makers(optimizer)) & _ADAM_FAMILY)}
+    makers = {maker for maker, _ in _closures(optimizer, ("optax.", "treefreeze."))}
+    return {"states": sorted(kinds), "makers": sorted(makers & _ADAM_FAMILY)}
 
 
-def _makers(value: Any, depth: int = 16) -> Iterator[str]:
-    """The functions that made the parts of an optimiser, as far as its closures show."""
-    if depth and isinstance(value, tuple | list):
-        for item in value:
-            yield from _makers(item, depth - 1)
-    elif depth and "<locals>" in (name := getattr(value, "__qualname__", "")):
-        yield name.partition(".")[0]
-        if str(value.__module__).startswith(("optax.", "treefreeze.")):
-            for cell in getattr(value, "__closure__", None) or ():
-                yield from _makers(cell.cell_contents, depth - 1)
+def masks_of(optimizer: Transformation) -> list[Callable[[PyTree], PyTree]]:
+    """The functions by which parts of an optimiser choose their leaves, but not inside `groups`."""
+    found = {}
+    for _, variables in _closures(optimizer, ("optax.",)):
+        variables = {**variables, **variables.get("other_hps", {})}  # of `inject_hyperparams`
+        found.update({id(x): x for name, x in variables.items() if name in _MASKS and callable(x)})
+    return list(found.values())
+
+
+def _closures(
+    value: Any, packages: tuple[str, ...], depth: int = 16
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The function that made each part of an optimiser, and the variables that the part keeps."""
+    inner: Any = ()
+    if isinstance(value, tuple | list):
+        inner = value
+    elif "<locals>" in (name := getattr(value, "__qualname__", "")):
+        variables = {}
+        if str(value.__module__).startswith(packages) and inspect.isfunction(value):
+            cells = (cell.cell_contents for cell in value.__closure__ or ())
+            variables = dict(zip(value.__code__.co_freevars, cells, strict=True))
+        yield name.partition(".")[0], variables
+        inner = variables.values()
+    for item in inner if depth > 1 else ():
+        yield from _closures(item, packages, depth - 1)

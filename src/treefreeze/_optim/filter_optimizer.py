@@ -14,7 +14,7 @@ from treefreeze._errors import SelectionError, listed, quoted, quoted_list, warn
 from treefreeze._filters.updates import is_no_update
 from treefreeze._optim import compat
 from treefreeze._optim.compat import with_extra_args
-from treefreeze._optim.groups import initialising
+from treefreeze._optim.groups import init_for_split
 from treefreeze._regions.picks import Pick
 from treefreeze._regions.region import Block, Packed, Points, Region
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -155,8 +155,7 @@ def filter_optimizer(
         half, rest = split_picks(outline, picks)
         half, layout = jax.tree.map(as_strong_array, half), layout_of(rest)
         warned = warned or _warn_of_narrow_leaves(layout)
-        with initialising(layout, jax.tree.leaves(half)):
-            state = compat.init(inner, half)
+        state = init_for_split(inner, layout, half)
         return FilteredState(state, _StoredSelection.of(layout.selection(), half, state))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:

@@ -1,10 +1,9 @@
 """`groups`: a different optimiser for each part of a model."""
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -13,7 +12,9 @@ import optax
 from jax.typing import DTypeLike
 
 from treefreeze._errors import SelectionError, listed, quoted
+from treefreeze._optim import compat
 from treefreeze._optim.compat import Optimizer, with_extra_args
+from treefreeze._optim.masks import warn_of_masks
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._regions.picks import (
     Pick,
@@ -36,18 +37,18 @@ from treefreeze._split.values import plain_leaves, take_sharded
 from treefreeze._tree.containers import register_with_flax
 from treefreeze._tree.leaves import is_number, shape_of
 from treefreeze._tree.outline import Outline
-from treefreeze._types import Operand, Operands, PyTree
+from treefreeze._types import Operand, PyTree
 
 # Optax gives `init` no other way to receive something from outside a chain.
 _SPLIT: contextvars.ContextVar[Any] = contextvars.ContextVar("split", default=None)
 
 
-@contextlib.contextmanager
-def initialising(layout: Layout, arrays: Operands) -> Iterator[None]:
-    """Within this context, `groups` knows the split whose optimiser is being initialised."""
-    token = _SPLIT.set((layout, arrays))
+def init_for_split(optimizer: compat.Transformation, layout: Layout, params: PyTree) -> PyTree:
+    """An optimiser's initial state. Any `groups` in it learn the split that `params` come from."""
+    warn_of_masks(optimizer, params, layout.parameters)
+    token = _SPLIT.set((layout, jax.tree.leaves(params)))
     try:
-        yield
+        return compat.init(optimizer, params)
     finally:
         _SPLIT.reset(token)
 
@@ -298,8 +299,15 @@ def groups(
     def init(params: PyTree) -> Any:
         register_with_flax(Membership, Block, Points, Packed, LowRank)
         memberships = _assign(specs, view_of(params, layout))
-        shares = (membership.share(params, take_sharded) for membership in memberships)
-        states = (inner.init(share) for inner, share in zip(inners, shares, strict=True))
+        states, split = [], layout or (_SPLIT.get() or [None])[0]
+        for inner, members in zip(inners, memberships, strict=True):
+            share = members.share(params, take_sharded)
+            if split:
+                pairs = zip(members.numbers, members.wholes, strict=True)
+                warn_of_masks(
+                    inner, share, [split.parameters[n] for n, x in pairs if x is not False]
+                )
+            states.append(inner.init(share))
         return GroupsState(tuple(states), memberships)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:

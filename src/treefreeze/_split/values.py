@@ -33,7 +33,11 @@ def take_sharded(pick: Pick, leaf: Any) -> ArrayLike:
 
 
 def initial_arrays(
-    layout: Layout, leaves: Sequence[Any], known: Mapping[int, Pick] | None = None
+    layout: Layout,
+    leaves: Sequence[Any],
+    known: Mapping[int, Pick] | None = None,
+    *,
+    check_limits: bool = True,
 ) -> list[Array]:
     """The arrays of `params` for a model's leaves. It checks that they obey the rules.
 
@@ -51,7 +55,7 @@ def initial_arrays(
     for leaf in layout.trained:
         if leaf.sources:
             _check_tie(layout, leaf, leaves, free)
-    limits, arrays = limits_of(layout), []
+    limits, arrays = limits_of(layout) if check_limits else {}, []
     for leaf in layout.trained:
         position = leaf.position
         name, shape = layout.names[position], layout.outline.shapes[position]
@@ -149,6 +153,15 @@ def within_limits(layout: Layout, arrays: Sequence[Operand]) -> Operands:
             values = onto_limits(values, low, high, name, shape, _dtype(leaf), free)
         result.append(values)
     return result
+
+
+def projected(layout: Layout, arrays: Sequence[Operand]) -> Operands:
+    """The arrays of `params`, clipped to their bounds."""
+    limits = limits_of(layout)
+    return [
+        jnp.clip(values, *limits[leaf.position]) if leaf.position in limits else values
+        for (leaf, *_), values in zip(layout.parameters, arrays, strict=True)
+    ]
 
 
 def misfit_of_maps(layout: Layout, arrays: Sequence[Operand], leaves: Sequence[Any]) -> str | None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array
 
 from treefreeze._errors import listed, quoted, quoted_list
 from treefreeze._files import archive
@@ -19,13 +18,13 @@ from treefreeze._files.filling import PendingRead, Reads, fill, misfit, place
 from treefreeze._files.names import current_names, file_names
 from treefreeze._files.regions import restore_region, store_region
 from treefreeze._optim import compat
-from treefreeze._optim.carry import Cohort
+from treefreeze._optim.cohorts import Cohort
 from treefreeze._regions.picks import Pick, Picks, union_by_leaf
 from treefreeze._regions.region import Region
 from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.planning import plan
-from treefreeze._split.values import initial_arrays, plain_leaves
+from treefreeze._split.values import initial_arrays, plain_leaves, projected
 from treefreeze._trainer import fingerprints
 from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
@@ -39,7 +38,7 @@ from treefreeze._tree.leaves import (
     shape_of,
 )
 from treefreeze._tree.outline import Outline
-from treefreeze._types import PyTree
+from treefreeze._types import Operands, PyTree
 
 _RECORD = "treefreeze.trainer"
 
@@ -155,7 +154,7 @@ def writer(train_state: TrainState, whole: bool) -> Callable[[archive.File], Non
             for i, (members, lags) in enumerate(train_state.cohorts)
         ],
         "optimizer": compat.describe_optimizer(train_state.optimizer, train_state.opt_state),
-        "rules": fingerprints.describe_rules(layout),
+        **fingerprints.describe_rules(layout),
         "omitted": omitted,
     }
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
@@ -233,7 +232,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
         parts = archive.json_object(file, metadata, PARTS)
         regions = {name: restore_region(part, entries) for name, part in parts.items()}
         omitted, weak = dict(record.get("omitted", {})), set(record.get("weak", []))
-    fingerprints.check_rules(file, record.get("rules", []), own.layout)
+    fingerprints.check_rules(file, record, own.layout)
     saved = _Entries(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
     outline = Outline(saved.filled("model", current))
     state = saved.filled("state", own.state)
@@ -293,7 +292,7 @@ def _with_whole_leaves(
     return result
 
 
-def _arrays(saved: _Entries, layout: Layout, model: Outline) -> list[Array]:
+def _arrays(saved: _Entries, layout: Layout, model: Outline) -> Operands:
     """The leaves of `params`. A master that the file lacks is its model's value, widened."""
     held, stored = _stored_separately(layout, file_names(model)), saved.names_in("params")
     if extra := stored - held.keys():
@@ -303,9 +302,10 @@ def _arrays(saved: _Entries, layout: Layout, model: Outline) -> list[Array]:
         )
     known = {(leaf := layout.parameters[held[name]].leaf).position: leaf.free for name in stored}
     reads = {held[name]: [PendingRead.of(name, saved.values[name])] for name in stored}
-    arrays = saved.fill("params", initial_arrays(layout, model.leaves, known), reads, [])
+    arrays = initial_arrays(layout, model.leaves, known, check_limits=False)
+    arrays = saved.fill("params", arrays, reads, [])
     fingerprints.check_maps(saved.file, layout, arrays, model.leaves)
-    return arrays
+    return projected(layout, arrays)  # The trainer's limits may be tighter than the saved run's.
 
 
 def _picks(record: Any, outline: Outline, entries: dict[str, Any]) -> dict[int, Pick]:

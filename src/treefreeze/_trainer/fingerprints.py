@@ -13,8 +13,9 @@ import numpy as np
 from treefreeze._errors import listed, quoted
 from treefreeze._files import archive
 from treefreeze._optim.compat import Transformation, describe_optimizer
+from treefreeze._regions.region import Block
 from treefreeze._rules.low_rank import LowRankRule
-from treefreeze._rules.rule import reach_of
+from treefreeze._rules.rule import Rule, reach_of
 from treefreeze._rules.tied import TiedRule
 from treefreeze._split.layout import Layout
 from treefreeze._split.values import misfit_of_maps
@@ -36,37 +37,60 @@ def check_optimizer(
             )
 
 
-def describe_rules(layout: Layout) -> list[str]:
-    result = []
-    for rule in layout.rules:
-        crc, names = 0, []
-        for picks in reach_of(rule):
-            for position, pick in enumerate(picks):
-                if pick is not False:
-                    names.append(quoted(layout.names[position]))
-                    indices = jax.tree.leaves(pick)
-                    crc = zlib.crc32(
-                        repr([position, [np.asarray(x).tolist() for x in indices]]).encode(), crc
-                    )
-        if isinstance(rule, LowRankRule):
-            options = (
-                f"rank {rule.rank}, alpha {rule.alpha}, axes {rule.in_axes}, stacked {rule.stacked}"
-            )
-            options = f", {options}"
-        else:
-            options = ", scalar" if isinstance(rule, TiedRule) and rule.scalar else ""
-        result.append(f"{rule._kind()}({listed(names, 2)}{options}) #{crc:08x}")
-    return sorted(result)
+def describe_rules(layout: Layout) -> dict[str, list[str]]:
+    """The keys `rules` and `axes` of a checkpoint's record, with one item for each rule."""
+    pairs = sorted((_line(rule, layout), _axes(rule)) for rule in layout.rules)
+    return {"rules": [line for line, _ in pairs], "axes": [axes for _, axes in pairs]}
 
 
-def check_rules(file: archive.File, saved: Any, layout: Layout) -> None:
-    if saved != (own := describe_rules(layout)):
-        theirs, ours = ("; ".join(map(str, rules)) or "none" for rules in (saved, own))
-        raise ValueError(
-            f'"{file}" was saved under other rules than this trainer has.\n  In the file: '
-            f"{theirs}.\n  In the trainer: {ours}.\n  Give it the same `via`. To change the rules, "
-            "restore and then call `reselect`."
-        )
+def _line(rule: Rule, layout: Layout) -> str:
+    """Files are compared by this text. So it must never change, and borrows no message's words."""
+    crc, names = 0, []
+    for picks in reach_of(rule):
+        for position, pick in enumerate(picks):
+            if pick is not False:
+                name = "".join(
+                    c if c.isprintable() else repr(c)[1:-1] for c in layout.names[position]
+                )
+                names.append(f'"{name}"' if name else "the root")
+                indices = [np.asarray(x).tolist() for x in jax.tree.leaves(pick)]
+                crc = zlib.crc32(repr([position, indices]).encode(), crc)
+    text = ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if names[2:] else "")
+    if isinstance(rule, LowRankRule):
+        text += f", rank {rule.rank}, alpha {rule.alpha}, axes {rule.in_axes}"
+        text += f", stacked {rule.stacked}"
+    elif isinstance(rule, TiedRule) and rule.scalar:
+        text += ", scalar"
+    return f"{rule._kind()}({text}) #{crc:08x}"
+
+
+def _axes(rule: Rule) -> str:
+    """A CRC of what `_line` leaves out: which spec, and which axis, each index belongs to."""
+    parts = [
+        [
+            (p, pick.cut_axes if isinstance(pick, Block) else [])
+            for p, pick in enumerate(picks)
+            if pick
+        ]
+        for picks in reach_of(rule)
+    ]
+    return f"{zlib.crc32(repr(parts).encode()):08x}"
+
+
+def check_rules(file: archive.File, record: dict[str, Any], layout: Layout) -> None:
+    own, saved = describe_rules(layout), record.get("rules", [])
+    if saved != own["rules"]:
+        theirs, ours = ("; ".join(map(str, rules)) or "none" for rules in (saved, own["rules"]))
+        difference = f"In the file: {theirs}.\n  In the trainer: {ours}."
+    elif (axes := record.get("axes", own["axes"])) != own["axes"]:
+        lines = [line for line, crc in zip(saved, own["axes"], strict=True) if crc not in str(axes)]
+        difference = f"In the file, {listed(lines or saved)} reaches other elements."
+    else:
+        return
+    raise ValueError(
+        f'"{file}" was saved under other rules than this trainer has.\n  {difference}\n  Give it '
+        "the same `via`. To change the rules, restore and then call `reselect`."
+    )
 
 
 def check_maps(

@@ -1,6 +1,5 @@
 """Refusing a step that would make a finite value non-finite, and saying so."""
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +11,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
-from treefreeze._errors import listed, warn
+from treefreeze._errors import listed
 from treefreeze._jaxpr.replay import Replay
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._trainer.bundles import Bundling
 from treefreeze._tree.leaves import is_inexact_array
-from treefreeze._types import ListFunction
+from treefreeze._types import ListFunction, Operand, Operands
 
 # With more elements than this, it is cheaper to compute an update twice than to keep a copy.
 _LARGE = 2**18
@@ -60,71 +59,73 @@ def bundling_for(
     return Bundling.of(arrays, kinds)
 
 
-def commit_if_finite(
+def commit(
     advance: ListFunction,
     stored: list[Array],
     bundling: Bundling,
     anchors: list[Array],
-    others: Sequence[tuple[Array, Array]],
+    others: Sequence[tuple[Operand, Operand]],
     checks: Sequence[FiniteCheck | None],
-    may_bundle: bool,
-) -> tuple[list[Array], Bundling, list[Array], Bool[Array, " flags"], FlagNames]:
-    """Apply the update `advance`, unless it makes a finite value non-finite.
+) -> tuple[list[Array], Bundling | None, Operands, Bool[Array, " flags"], FlagNames]:
+    """Apply the update `advance`, unless it fails one of the `checks`, which may be empty.
 
     `others` are more arrays to check, each with its next value. Their `checks` come last.
 
     Returns:
-        The next stored arrays, their bundling, the next of the others, and flags for what would
-        have become non-finite, with their names.
+        The next stored arrays; their bundling, or `None` if they are plain because a dtype has
+        changed; the next of the others; and flags for what failed, with their names.
     """
-    old, replay = bundling.fetch(stored, anchors), None
-    is_large = sum(array.size for array in old) > _LARGE
-    if is_large or bundling.bundles:
-        replay = Replay(advance, old)
-        replay = replay if replay.dtypes == [array.dtype for array in old] else None
+    plain = bundling.fetch(stored, anchors)
+    replay = Replay(advance, plain)
+    # An optimiser may widen its state on the first step, as may a loss.
+    kept = bundling if replay.dtypes == [array.dtype for array in plain] else None
+    if kept is None:
+        stored, bundling = plain, Bundling(bundling.shapes)
 
-    def replayed(replay: Replay, stored: list[Array]) -> list[Array]:
+    def advanced(stored: list[Array]) -> list[Array]:
         vectors = dict(zip(bundling.bundles, stored[len(bundling.loose) :], strict=True))
         joiner = replay.joiner(bundling.fetch(stored, anchors), vectors)
         new = [*map(joiner.result, bundling.loose), *map(joiner.joined, bundling.bundles)]
         return list(map(sharded_like, stored, new))
 
-    if replay:
-        proposed = replayed(replay, stored)
-    else:  # An optimiser may widen its state on the first step, as may a loss.
-        new = advance(old)
-        bundling = bundling_for(new, checks[: len(new)], may_bundle)
-        stored = bundling.store(list(map(_in_dtype_of, new, old)))
-        proposed = list(map(sharded_like, stored, bundling.store(new)))
-    others = [(_in_dtype_of(after, before), after) for before, after in others]
+    proposed = advanced(stored)
+    if not checks:
+        return proposed, kept, [new for _, new in others], jnp.zeros(1, bool), FlagNames([], [])
+    stored = list(map(in_dtype_of, proposed, stored))
+    others = [(in_dtype_of(new, old), new) for old, new in others]
     flags, flag_names = _check(stored, proposed, bundling, others, checks)
-    if is_large and replay and replay.is_cheap:
+    if kept and sum(array.size for array in plain) > _LARGE and replay.is_cheap:
         # XLA keeps nothing of the first pass but its flags. The second is a loop of one turn or
         # none because, unlike a `cond`, that writes in place.
         _, stored = lax.while_loop(
             lambda turn: turn[0],
-            lambda turn: (jnp.bool_(False), replayed(replay, turn[1])),
+            lambda turn: (jnp.bool_(False), advanced(turn[1])),
             (~flags[0], stored),
         )
     else:
         stored = [jnp.where(flags[0], a, b) for a, b in zip(stored, proposed, strict=True)]
-    return stored, bundling, [jnp.where(flags[0], *pair) for pair in others], flags, flag_names
+    return stored, kept, [jnp.where(flags[0], *pair) for pair in others], flags, flag_names
 
 
-def _in_dtype_of(model: Array, array: Array) -> Array:
+def in_dtype_of(model: Operand, array: Operand) -> Any:
     return array if array.dtype == model.dtype else array.astype(model.dtype)
+
+
+def any_became_nonfinite(old: Operands, new: Operands) -> Bool[Array, ""]:
+    pairs = ((a, b) for a, b in zip(old, new, strict=True) if is_inexact_array(b))
+    return jnp.concatenate([_any(_became_nonfinite(a, b)) for a, b in pairs]).any()
 
 
 def _check(
     old: list[Array],
     new: list[Array],
     bundling: Bundling,
-    others: Sequence[tuple[Array, Array]],
+    others: Sequence[tuple[Operand, Operand]],
     checks: Sequence[Any],
 ) -> tuple[Bool[Array, " flags"], FlagNames]:
     """Flags for what became non-finite: one for each loose array, or element of a bundle."""
     singles = (*bundling.loose, *range(len(bundling.shapes), len(checks)))
-    pairs = list(zip(old, new, strict=True))
+    pairs: list[Any] = list(zip(old, new, strict=True))
     pairs[len(bundling.loose) : len(bundling.loose)] = others
     # A parameter and its moments are checked together, so that XLA reads each of them once.
     masks: dict[Any, Any] = {}
@@ -145,53 +146,37 @@ def _any(mask: Bool[Array, "..."]) -> Bool[Array, " 1"]:
     return (jnp.max(mask.astype(jnp.uint8), initial=0) > 0)[None]
 
 
-def _became_nonfinite(old: Array, new: Array, dtype: DTypeLike | None = None) -> Bool[Array, "..."]:
+def _became_nonfinite(
+    old: Operand, new: Operand, dtype: DTypeLike | None = None
+) -> Bool[Array, "..."]:
     if dtype:
         largest = float(jnp.finfo(dtype).max)
         return (abs(old) <= largest) & ~(abs(new) <= largest)
     return jnp.isfinite(old) & ~jnp.isfinite(new)
 
 
-class Monitor:
-    """Reads each step's flags once the device has them.
+class Flags(NamedTuple):
+    """Whether a step was refused, and why. The device may not have finished it yet."""
 
-    Attributes:
-        refusals: How many refused steps it has learnt of.
-    """
+    step: int
+    values: Any
+    names: FlagNames
 
-    def __init__(self) -> None:
-        self.refusals = 0
-        self._pending: collections.deque[tuple[int, Any, FlagNames]] = collections.deque()
+    def is_ready(self) -> bool:
+        return self.values.is_ready()
 
-    def add(self, step: int, flags: Array, flag_names: FlagNames) -> None:
-        self._pending.append((step, flags, flag_names))
+    def is_refusal(self) -> bool:
+        return bool(self._on_host()[0])
 
-    def forget(self) -> None:
-        self._pending.clear()
+    def message(self) -> str:
+        return (
+            f"After {self.step - 1} steps, step {self.step} was not applied: it would have put NaN "
+            f"or infinity into {listed(self.names.culprits(self._on_host()))}, or the optimiser's "
+            "moments for that. The trainer holds the last finite model. To find the cause, print "
+            "treefreeze.diagnose(loss, trainer.model, *batch, trainable=trainer.selection) for "
+            "that batch. To skip such steps and go on, wrap the optimiser in optax.apply_if_finite."
+        )
 
-    def read(self, *, wait: bool) -> str | None:
-        """Count the refused steps among those that have finished, and describe the first."""
-        message, pending = None, self._pending
-        while pending and (wait or pending[0][1].is_ready()):
-            step, flags, flag_names = pending.popleft()
-            with jax.transfer_guard_device_to_host("allow"):
-                flags = np.asarray(flags)
-            if flags[0]:
-                self.refusals += 1
-                message = message or _refusal(step, flag_names.culprits(flags))
-        return message
-
-
-def _refusal(step: int, culprits: list[str]) -> str:
-    return (
-        f"After {step - 1} steps, step {step} was not applied: it would have put NaN or infinity "
-        f"into {listed(culprits)}, or the optimiser's moments for that. The trainer holds the last "
-        "finite model. To find the cause, print treefreeze.diagnose(loss, trainer.model, *batch, "
-        "trainable=trainer.selection) for that batch. To skip such steps and go on, wrap the "
-        "optimiser in optax.apply_if_finite."
-    )
-
-
-def warn_of_refusal(message: str | None) -> None:
-    if message:
-        warn(message, RuntimeWarning)
+    def _on_host(self) -> np.ndarray:
+        with jax.transfer_guard_device_to_host("allow"):
+            return np.asarray(self.values)

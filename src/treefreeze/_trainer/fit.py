@@ -1,9 +1,8 @@
-"""The loop of `Trainer.fit`, and its progress display for a terminal, a notebook or a log file."""
+"""The loop of `Trainer.fit`."""
 
 import contextlib
 import inspect
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -12,8 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from treefreeze._trainer.run import Run
-from treefreeze._trainer.step import MOST_STEPS
+from treefreeze._trainer.compiled import MOST_STEPS
+from treefreeze._trainer.progress import Report, progress_display
+from treefreeze._trainer.run import Run, Taken
 from treefreeze._tree.leaves import is_array
 from treefreeze._types import NDArray
 
@@ -21,44 +21,43 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 # Ctrl-C and the progress bar wait for one call of the compiled loop.
 _SECONDS_IN_A_CALL = 0.2
 
-# What the last of some steps returned, and the losses of them all.
-_Stretch = tuple[Any, Any]
-
-# Takes the number of finished steps and the latest loss.
-Report = Callable[[int, float], None]
-
-_SECONDS_BETWEEN_LOG_LINES = 10
+# By its `id`, an iterator and a batch that was drawn from it, but for which no step was taken.
+Drawn = dict[int, tuple[Iterator[Any], Any]]
 
 
 def fit(
     run: Run,
     batches: Any,
+    drawn: Drawn,
     steps: int | None,
     progress: bool,
     callback: Callable[[Any], Any] | None,
     every: int,
 ) -> Float[Array, " steps"]:
-    total = _total(batches, steps)
-    run.skipped()  # an earlier refusal is no reason to stop
-    refusals = run.monitor.refusals
+    total, last = _total(batches, steps), None
 
-    def was_refused() -> bool:
-        run.skipped()
-        return run.monitor.refusals > refusals
+    def was_refused(wait: bool = True) -> bool:
+        """Whether the last step of this loop was. A callback's or a loader's own do not count."""
+        if last is None or not run.options.check_finite:
+            return False
+        return (wait or last.flags.is_ready()) and run.was_refused(last)
 
     if batches is None:
         stretches = _without_data(run, total or 0, every if callback else MOST_STEPS, was_refused)
     else:
-        stretches = _with_data(run, itertools.islice(batches, steps), was_refused)
+        stretches = _with_data(run, batches, drawn, steps, was_refused)
+    run.finished()
     display = progress_display(total) if progress else contextlib.nullcontext(lambda *_: None)
     with display as report:
-        losses = _Losses(report)
-        for result, own in stretches:
-            losses.add(own)
-            is_due = losses.count % every == 0
-            if callback is not None and is_due and (was_refused() or _is_true(callback(result))):
+        losses = _Losses(run.fetch, report)
+        for last in stretches:
+            loss = last.result[0] if run.options.objective.has_aux else last.result
+            losses.add(loss if last.losses is None else last.losses)
+            is_due = callback is not None and losses.count % every == 0
+            if is_due and callback and (was_refused() or _is_true(callback(last.result))):
                 break
         values = losses.finish()
+    run.finished()
     if was_refused():
         values = np.pad(values, (0, (total or len(values)) - len(values)))
         values[losses.count - 1 :] = np.nan
@@ -66,29 +65,39 @@ def fit(
 
 
 def _with_data(
-    run: Run, batches: Iterable[Any], was_refused: Callable[[], bool]
-) -> Iterator[_Stretch]:
-    takes_one = _takes_one_argument(run.objective.of_batch)
-    for batch in batches:  # The device works on the last step while this batch is loaded.
+    run: Run, batches: Any, drawn: Drawn, steps: int | None, was_refused: Callable[..., bool]
+) -> Iterator[Taken]:
+    """Each batch is loaded while the device works on the step before, which may yet be refused.
+
+    It waits in `drawn` meanwhile, so that the next `fit` on the same iterator starts with it.
+    """
+    takes_one, iterator = _takes_one_argument(run.options.objective.of_batch), iter(batches)
+    waiting = drawn.get(id(iterator), ())[1:]
+    for batch in itertools.islice(itertools.chain(waiting, iterator), steps):
+        if iterator is batches:  # Any other iterable starts afresh.
+            drawn[id(iterator)] = iterator, batch
         if was_refused():
             return
-        result = run.step((_arguments(batch, takes_one), {}))
-        yield result, result[0] if run.objective.has_aux else result
+        drawn.pop(id(iterator), None)
+        yield run.step((_arguments(batch, takes_one), {}))
+        if was_refused(wait=False):
+            return
 
 
 def _without_data(
     run: Run, total: int, every: int, was_refused: Callable[[], bool]
-) -> Iterator[_Stretch]:
+) -> Iterator[Taken]:
     done, count = 0, 1
     while done < total and not was_refused():
         start = time.monotonic()
-        result, losses = run.repeat(min(count, total - done, every - done % every))
-        done += len(losses)
+        taken = run.step(((), {}), min(count, total - done, every - done % every))
+        stride = 1 if taken.losses is None else len(taken.losses)
+        done += stride
         # Several processes must agree on each count, and their clocks do not.
         if jax.process_count() == 1:
-            affordable = len(losses) * _SECONDS_IN_A_CALL / max(time.monotonic() - start, 1e-6)
+            affordable = stride * _SECONDS_IN_A_CALL / max(time.monotonic() - start, 1e-6)
             count = max(1, min(int(affordable), 16 * count, MOST_STEPS))
-        yield result, losses
+        yield taken
 
 
 def _is_true(answer: Any) -> bool:
@@ -135,8 +144,8 @@ def _arguments(batch: Any, takes_one: bool) -> tuple[Any, ...]:
 class _Losses:
     """Collects losses, and now and then brings those that are finished to the host."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, fetch: Callable[[Any], Any], report: Report) -> None:
+        self._fetch, self._report = fetch, report
         self._pending: list[Any] = []
         self._chunks: list[np.ndarray] = []
         self._next_report = 0.0
@@ -161,78 +170,6 @@ class _Losses:
         return np.concatenate(self._chunks) if self._chunks else np.zeros(0)
 
     def _collect(self) -> None:
-        self._chunks.append(np.hstack(jax.device_get(self._pending)))
+        self._chunks.append(np.hstack(self._fetch(self._pending)))
         self._pending.clear()
         self._report(self.count, float(self._chunks[-1][-1]))
-
-
-@contextlib.contextmanager
-def progress_display(total: int | None) -> Iterator[Report]:
-    """Show the progress of `total` steps, in the way that suits where the output goes."""
-    from rich.console import Console  # slow to import, and most programs never need it
-
-    console = Console(stderr=True)
-    if console.is_terminal and not console.is_jupyter and not console.is_dumb_terminal:
-        display = _bar(total)
-    else:
-        display = _lines(total, overwrite=console.is_jupyter)
-    with display as report:
-        yield report
-
-
-@contextlib.contextmanager
-def _bar(total: int | None) -> Iterator[Report]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(elapsed_when_finished=True)
-        if total
-        else progress.TimeElapsedColumn(),
-    )
-    # Redirected prints would go to the bar's stream, which is wrong if stdout is a file.
-    bar = progress.Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()
-    )
-    with bar:
-        task = bar.add_task("compiling", total=total)
-        yield lambda done, loss: bar.update(task, completed=done, description=f"loss {loss:.5g}")
-
-
-@contextlib.contextmanager
-def _lines(total: int | None, overwrite: bool) -> Iterator[Report]:
-    """Plain text: a line now and then in a log, or one that rewrites itself in a notebook.
-
-    Rich's own bar needs ipywidgets in a notebook, where standard error also shows as an error.
-    """
-    start = last = time.monotonic()
-    waiting = ""
-
-    def write() -> None:
-        nonlocal waiting, last
-        if overwrite:
-            print(f"\r{waiting:<72}", end="", flush=True)
-        else:
-            print(waiting, file=sys.stderr, flush=True)
-        waiting, last = "", time.monotonic()
-
-    def report(done: int, loss: float) -> None:
-        nonlocal waiting
-        now = time.monotonic()
-        bar = f"{'━' * (24 * done // total):·<24} " if overwrite and total else ""
-        waiting = (
-            f"{bar}step {done}{f'/{total}' if total else ''}  loss {loss:.5g}  {now - start:.0f} s"
-        )
-        if overwrite or now - last >= _SECONDS_BETWEEN_LOG_LINES:
-            write()
-
-    try:
-        yield report
-    finally:
-        if waiting:
-            write()
-        if overwrite:
-            print()

@@ -3,6 +3,7 @@
 # The `signal` module wraps these functions in enum look-ups, which would cost a small step as much
 # again as all the rest.
 import _signal  # pyright: ignore[reportMissingImports]
+import contextlib
 import signal
 import threading
 from types import FrameType
@@ -16,26 +17,49 @@ class HeldSignals:
     """A context that delays Python's signal handlers until its end, when the step is complete.
 
     So one may save the trainer, or raise, with nothing lost. A second Ctrl-C does not wait.
+
+    Handlers are swapped one by one, and any of the user's that is in place may raise meanwhile.
     """
 
     def __enter__(self) -> None:
-        self._waiting: dict[int, Any] = {}
+        self._waiting: dict[int, FrameType | None] = {}
         self._handlers: dict[int, Any] = {}
+        self._is_holding = True
         if threading.current_thread() is threading.main_thread():
-            for number in _HELD:
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._hold)
+            try:
+                for number in _HELD:
+                    if callable(handler := _signal.getsignal(number)):
+                        self._handlers[number] = handler
+                        _signal.signal(number, self._hold)
+            except BaseException:
+                self.__exit__()
+                raise
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
-        for number, frame in self._waiting.items():
-            self._handlers[number](number, frame)
+        try:
+            self._release()
+        finally:
+            if self._waiting:
+                with contextlib.ExitStack() as stack:  # Each runs, even if an earlier one raises.
+                    while self._waiting:
+                        number, frame = self._waiting.popitem()
+                        stack.callback(self._handlers[number], number, frame)
+
+    def _release(self) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                _signal.signal(number, handler)
+        except BaseException:
+            self._is_holding = False  # So no signal is swallowed, even if this is cut short too.
+            self._release()
+            raise
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._waiting:
+        if not self._is_holding:
+            self._handlers[number](number, frame)
+        elif number == signal.SIGINT and number in self._waiting:
             del self._waiting[number]
+            self._release()
             self._handlers[number](number, frame)
         else:
             self._waiting[number] = frame

@@ -4,6 +4,7 @@ A step's outputs are its next inputs. Unless they start out placed as they will 
 second step compiles again.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,13 +15,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
 from treefreeze._compat import single_device_sharding
-from treefreeze._tree.leaves import as_strong_array, committed_sharding, is_too_wide
+from treefreeze._tree.leaves import as_strong_array, committed_sharding, is_too_wide, on_devices
 from treefreeze._types import Operand, PyTree
 
 
-def home_of(arrays: Iterable[Any]) -> Sharding | None:
+def home_of(arrays: Iterable[Any], so_far: Sharding | None = None) -> Sharding | None:
     """Where an array belongs that is used with these: replicated on their mesh, or their device."""
-    shardings = [s for s in map(committed_sharding, arrays) if s is not None]
+    shardings = [s for s in (so_far, *map(committed_sharding, arrays)) if s is not None]
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
     for mesh in (*meshes, jax.sharding.get_mesh()):
         if not mesh.empty:
@@ -39,7 +40,7 @@ def placed(array: Operand, home: Sharding | None) -> Array:
     """`array` at `home`, unless the user has already placed it there in some way."""
     if isinstance(array, jax.Array) and (home is None or _is_placed(array, home)):
         return array
-    return jax.device_put(array, home)
+    return on_devices(array, home)
 
 
 def _is_placed(array: jax.Array, home: Sharding) -> bool:
@@ -51,7 +52,13 @@ def placed_like(old: Array, new: Operand) -> Array:
     """`new`, with the dtype and placement of `old`, so that the step does not compile again."""
     new = as_strong_array(new)
     new = new if new.dtype == old.dtype else new.astype(old.dtype)
-    return jax.device_put(new, sharding) if (sharding := committed_sharding(old)) else new
+    return on_devices(new, sharding) if (sharding := committed_sharding(old)) else new
+
+
+@functools.lru_cache(64)
+def count_at(count: int, home: Sharding | None) -> Array:
+    with jax.ensure_compile_time_eval():
+        return on_devices(np.uint32(count), home)
 
 
 def snapshot(leaf: Any) -> Any:

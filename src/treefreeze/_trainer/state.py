@@ -9,8 +9,9 @@ import numpy as np
 
 from treefreeze._errors import listed, quoted, quoted_list, warn
 from treefreeze._optim import carry, compat
-from treefreeze._optim.carry import AnnotatedOptState, Cohort
-from treefreeze._optim.groups import initialising
+from treefreeze._optim.carry import AnnotatedOptState
+from treefreeze._optim.cohorts import Cohort, without_cohorts
+from treefreeze._optim.groups import init_for_split
 from treefreeze._optim.slots import slots_of
 from treefreeze._regions.grid import Grid
 from treefreeze._regions.picks import (
@@ -44,8 +45,10 @@ from treefreeze._tree.leaves import (
     committed_sharding,
     describe,
     is_array,
+    is_inexact_array_like,
     is_key,
     is_numeric,
+    on_devices,
     on_host,
     shape_of,
 )
@@ -67,7 +70,6 @@ class TrainState:
         altered: By position, the kept elements that may differ from the first model's.
         steps: How many steps were asked for.
         skipped: How many of them were not applied.
-        has_given_opt_state: Whether the user has replaced the optimiser's state.
     """
 
     optimizer: Any
@@ -79,12 +81,14 @@ class TrainState:
     altered: Picks = dataclasses.field(default_factory=dict)
     steps: int = 0
     skipped: int = 0
-    has_given_opt_state: bool = False
 
-    @property
     def has_history(self) -> bool:
         """Whether the optimiser's state may differ from what `init` would give."""
-        return self.steps > 0 or self.has_given_opt_state
+        if self.steps > 0:
+            return True
+        own, initial = (jax.tree.leaves(x.opt_state) for x in (self, self.restarted()))
+        pairs = zip(map(as_strong_array, own), map(as_strong_array, initial), strict=True)
+        return any(differing(*pair) is not False for pair in pairs)
 
     def annotated(self) -> AnnotatedOptState:
         slots = slots_of(self.optimizer, self.opt_state, self.layout, self.arrays)
@@ -95,8 +99,7 @@ class TrainState:
 
     def restarted(self) -> "TrainState":
         """The same, with the optimiser's initial state."""
-        with initialising(self.layout, self.arrays):
-            opt_state = compat.init(self.optimizer, self.layout.as_params(self.arrays))
+        opt_state = init_for_split(self.optimizer, self.layout, self.layout.as_params(self.arrays))
         check_line_search(self.layout, opt_state)
         return dataclasses.replace(self, opt_state=opt_state, cohorts=())
 
@@ -140,12 +143,12 @@ def with_params(old: TrainState, params: PyTree) -> TrainState:
     return dataclasses.replace(old, arrays=within_limits(old.layout, arrays))
 
 
-def after_new_values(new: TrainState) -> TrainState:
+def after_new_values(old: TrainState, new: TrainState) -> TrainState:
     """Restart an optimiser that keeps a copy of the replaced values; or warn, if it has run."""
     copies = carry.copies_of_parameters(new.annotated())
-    if copies and not new.has_history:
+    if copies and not old.has_history():
         return new.restarted()
-    if copies:
+    if copies := [name for name, is_stale in copies.items() if is_stale]:
         warn(
             f"The optimiser keeps parameters of its own in {listed(copies)}, which may pull the "
             "new values back to the old. To start it afresh, pass "
@@ -154,16 +157,17 @@ def after_new_values(new: TrainState) -> TrainState:
     return new
 
 
-def with_optimizer(old: TrainState, optimizer: compat.Transformation, quietly: bool) -> TrainState:
+def with_optimizer(old: TrainState, optimizer: compat.Transformation, keep: bool) -> TrainState:
+    """The state under another optimiser, which starts afresh unless it is to `keep` what it can."""
     new = dataclasses.replace(old, optimizer=optimizer).restarted()
-    return (
-        new if quietly else new.with_annotated(carry.to_optimizer(old.annotated(), new.annotated()))
-    )
+    return new.with_annotated(carry.to_optimizer(old.annotated(), new.annotated())) if keep else new
 
 
 def with_opt_state(old: TrainState, opt_state: PyTree, cohorts: Sequence[Cohort]) -> TrainState:
+    """The state with these moments. `cohorts` apply unless `opt_state` brings its own."""
+    opt_state, cohorts = without_cohorts(opt_state, old.layout, cohorts)
     outline = Outline(old.opt_state)
-    found = outline.counterparts(opt_state, "opt_state")
+    found = _by_path(old.opt_state, opt_state) or outline.counterparts(opt_state, "opt_state")
     for name, was, now in zip(outline.names, outline.leaves, found, strict=True):
         if shape_of(was) != shape_of(now):
             raise ValueError(
@@ -172,15 +176,33 @@ def with_opt_state(old: TrainState, opt_state: PyTree, cohorts: Sequence[Cohort]
             )
     leaves = map(placed_like, map(as_strong_array, outline.leaves), found)
     opt_state = outline.treedef.unflatten(leaves)
-    new = dataclasses.replace(old, opt_state=opt_state, has_given_opt_state=True)
-    return new.with_annotated(carry.with_cohorts(new.annotated(), cohorts))
+    new = dataclasses.replace(old, opt_state=opt_state)
+    return new.with_annotated(carry.with_capped_lags(new.annotated(), cohorts))
+
+
+def _by_path(like: PyTree, tree: PyTree) -> list[Any] | None:
+    """The leaves of `tree` in the order of `like`, if it differs only in its types of container.
+
+    Without a target, Orbax restores every container as a dict or a list.
+    """
+    own, given = (
+        {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
+        for pairs in map(jax.tree.leaves_with_path, (like, tree))
+    )
+    fits = own.keys() == given.keys() and len(own) == len(jax.tree.leaves(like))
+    return [given[path] for path in own] if fits and type(tree) in (dict, list) else None
 
 
 def reselected(
-    old: TrainState, trainable: SpecLike, frozen: SpecLike, rules: Sequence[Rule], fresh: bool
+    old: TrainState,
+    trainable: SpecLike,
+    frozen: SpecLike,
+    rules: Sequence[Rule] | None,
+    fresh: bool,
 ) -> TrainState:
     """The state under another selection. Elements that stay keep their values and moments."""
     before = old.layout
+    rules = before.rules if rules is None else rules
     outline = Outline(before.unflatten(plain_leaves(before, old.arrays)))
     layout = plan(outline, trainable, frozen, rules, masters=before.masters, reselecting=True)
     was = {leaf.position: leaf for leaf in before.trained}
@@ -208,7 +230,7 @@ def reselected(
         check_line_search(layout, new.opt_state)
         return new
     new = new.restarted()
-    if not old.has_history:
+    if not old.has_history():
         return new
     return new.with_annotated(
         carry.to_selection(old.annotated(), new.annotated(), staying, free, fresh)
@@ -250,6 +272,12 @@ def with_model(old: TrainState, model: PyTree) -> TrainState:
     _check_like(before, outline)
     rules, current = before.rules, plain_leaves(before, old.arrays)
     layout = plan(outline, before.selection(), False, rules, masters=before.masters)
+    was, now = ({p.leaf.position for p in x.parameters} for x in (before, layout))
+    if odd := [layout.names[position] for position in sorted(was ^ now)]:
+        raise ValueError(
+            f"In the new model, {quoted_list(odd)} is not shared or trainable as it is in the "
+            "trainer's. Start from `trainer.model`, or make a new Trainer."
+        )
     changes = list(map(differing, current, outline.leaves))
     same = {leaf.position: _unchanged(leaf, changes[leaf.position]) for leaf in layout.trained}
     arrays = initial_arrays(layout, outline.leaves, same)
@@ -284,7 +312,7 @@ def _unchanged(leaf: TrainedLeaf, changes: Pick) -> Pick:
 
 def _on_devices_of(old: Any, new: Any) -> Any:
     sharding = committed_sharding(old)
-    return jax.device_put(new, sharding) if sharding and not committed_sharding(new) else new
+    return on_devices(new, sharding) if sharding and not committed_sharding(new) else new
 
 
 def _check_like(layout: Layout, model: Outline) -> None:
@@ -305,14 +333,22 @@ def _check_like(layout: Layout, model: Outline) -> None:
                 f"In the new model, {quoted(name)} is {describe(leaf)}, and the trainer's has "
                 f"shape {shape}. Keep the shapes, or make a new Trainer."
             )
+    for position, *_ in layout.trained:
+        if not is_inexact_array_like(leaf := model.leaves[position]):
+            raise ValueError(
+                f"In the new model, {quoted(model.names[position])} is {describe(leaf)}, which "
+                "cannot train. Cast it to a floating dtype, or freeze it first with `reselect`."
+            )
 
 
 def differing(old: Any, new: Any) -> Pick:
     """The elements of two leaves of one shape whose bits differ."""
     if old is new:
         return False
-    if not (is_array(old) and is_array(new)) or old.dtype != new.dtype or is_key(old):
+    if not (is_array(old) and is_array(new)) or old.dtype != new.dtype:
         return True
+    if is_key(old):
+        return differing(jax.random.key_data(old), jax.random.key_data(new)) is not False
     a, b = (np.ascontiguousarray(on_host(x))[..., None].view(np.uint8) for x in (old, new))
     mask = (a != b).any(-1).reshape(old.shape)
     return Grid.from_mask(tuple(old.shape), np.asarray(mask)).to_region()

@@ -1,4 +1,4 @@
-"""One training step as a pure function of flat lists of arrays, and its compiled forms."""
+"""One training step as a pure function of flat lists of arrays."""
 
 import collections
 import dataclasses
@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import NamedSharding, Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -16,24 +14,39 @@ from treefreeze._combined.combined import call_combined
 from treefreeze._errors import quoted
 from treefreeze._filters.jit import flatten_result
 from treefreeze._filters.updates import apply_updates
-from treefreeze._optim import carry, compat
+from treefreeze._optim import compat
+from treefreeze._optim.cohorts import Cohort, update_by_cohort
 from treefreeze._optim.slots import Slot, SlotKind, slots_of
 from treefreeze._regions.picks import fingerprint
 from treefreeze._rules.mapped import to_model
+from treefreeze._specs.spec import Spec
 from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.split import Rest, layout_of
-from treefreeze._split.values import limits_of
+from treefreeze._split.values import projected
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._trainer.finite_check import FiniteCheck, commit_if_finite
+from treefreeze._trainer.finite_check import FiniteCheck, any_became_nonfinite, commit, in_dtype_of
 from treefreeze._trainer.objective import LossResult, Objective
 from treefreeze._trainer.state import TrainState
 from treefreeze._tree.flatten import Skeleton, flatten, take_out
-from treefreeze._tree.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
+from treefreeze._tree.leaves import (
+    as_strong_array,
+    describe,
+    is_array,
+    is_inexact_array,
+    is_numeric,
+    shape_of,
+)
 from treefreeze._tree.outline import Outline
 from treefreeze._types import Operand, Operands, PyTree
 
-# The most steps in one call of the loop, and so the length of its vector of losses.
-MOST_STEPS = 4096
+
+class Options(NamedTuple):
+    """The arguments of `Trainer` that hold for its whole life."""
+
+    objective: Objective
+    donate: bool
+    check_finite: bool
+    trace: Spec | None
 
 
 class StepResult(NamedTuple):
@@ -41,7 +54,8 @@ class StepResult(NamedTuple):
 
     Attributes:
         stored: The next parameters, state and optimiser state, in that order.
-        bundling: How they are stored.
+        bundling: How they are stored: as before, or `None` if a dtype has changed. They are
+            then plain.
         changed: By their places among the read-only arrays, those that an NNX model replaced.
         flags: Whether the step was refused, and why.
         flag_names: What the flags stand for.
@@ -70,23 +84,22 @@ class Step:
         fallbacks: Filled in by tracing: why a partly trained leaf has to be built whole.
     """
 
-    objective: Objective = dataclasses.field(compare=False)
+    options: Options = dataclasses.field(compare=False)
     optimizer: Any
     readonly: Skeleton
     state: Skeleton
     opt_state: Skeleton
     sizes: tuple[int, int]
-    cohorts: tuple[carry.Cohort, ...] = dataclasses.field(compare=False)
+    cohorts: tuple[Cohort, ...] = dataclasses.field(compare=False)
     cohorts_key: Any
     checks: list[FiniteCheck | None]
     fallbacks: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(
-        cls, objective: Objective, train_state: TrainState
-    ) -> tuple["Step", list[Array], Operands]:
+    def of(cls, options: Options, train_state: TrainState) -> tuple["Step", list[Array], Operands]:
         """The step for this state, the arrays that it replaces, and those that it only reads."""
-        readonly, readonly_skeleton = take_out((Rest(train_state.layout), objective.loss), is_array)
+        rest_and_loss = Rest(train_state.layout), options.objective.loss
+        readonly, readonly_skeleton = take_out(rest_and_loss, is_array)
         state, state_skeleton = take_out(train_state.state, is_numeric)
         moments, opt_skeleton = take_out(train_state.opt_state, lambda _: True)
         key = [
@@ -97,7 +110,7 @@ class Step:
             (len(train_state.arrays), len(state)),
         )
         step = cls(
-            objective,
+            options,
             train_state.optimizer,
             *skeletons,
             sizes,
@@ -115,7 +128,6 @@ class Step:
     def __call__(
         self,
         template: Skeleton,
-        may_bundle: bool,
         stored: list[Array],
         bundling: Bundling,
         anchors: list[Array],
@@ -123,8 +135,8 @@ class Step:
         batch: Sequence[Operand],
     ) -> StepResult:
         rest, loss = self.readonly(readonly)
-        layout, objective = layout_of(rest), dataclasses.replace(self.objective, loss=loss)
-        arrays, state, _ = self.parts(bundling.fetch(stored, anchors))
+        layout, objective = layout_of(rest), dataclasses.replace(self.options.objective, loss=loss)
+        arrays, state, moments = self.parts(bundling.fetch(stored, anchors))
 
         def on_model(model: PyTree) -> LossResult:
             # NNX lets a function change only the objects that were made under its own trace.
@@ -148,24 +160,24 @@ class Step:
         # The arrays that an NNX model updates, such as statistics, are checked as `state` is.
         places, trained = places_of_kept(layout), {leaf.position for leaf in layout.trained}
         running = {p: x for p, x in loss_result.changed.items() if p in places and p not in trained}
-        extra = [readonly[places[position]] for position in running]
-        checks = [
-            *self.checks,
-            *(FiniteCheck(quoted(layout.names[position])) for position in running),
-        ]
+        old = [*state, *(readonly[places[position]] for position in running)]
+        new = [*loss_result.state, *running.values()]
+        if compat.skips_nonfinite(self.opt_state(moments)):
+            new, grads = _skipped_if_nonfinite(old, new, grads)
 
-        def advance(old: list[Array]) -> list[Array]:
-            arrays, _, moments = self.parts(old)
+        def advance(plain: list[Array]) -> list[Array]:
+            arrays, _, moments = self.parts(plain)
             arrays, moments = self._update(layout, loss_result, grads, functions, arrays, moments)
-            return [*arrays, *loss_result.state, *moments]
+            return [*arrays, *new[: len(state)], *moments]
 
-        changes = list(zip(extra, running.values(), strict=True))
-        stored, bundling, kept, flags, flag_names = commit_if_finite(
-            advance, stored, bundling, anchors, changes, checks, may_bundle
+        checks = [*self.checks, *(FiniteCheck(quoted(layout.names[p])) for p in running)]
+        changes = list(zip(old, new, strict=True))[len(state) :]
+        stored, kept_bundling, kept, flags, flag_names = commit(
+            advance, stored, bundling, anchors, changes, checks if self.options.check_finite else []
         )
         changed = {places[position]: array for position, array in zip(running, kept, strict=True)}
         result = (loss_result.value, loss_result.aux) if objective.has_aux else loss_result.value
-        return StepResult(stored, bundling, changed, flags, flag_names, flatten_result(result))
+        return StepResult(stored, kept_bundling, changed, flags, flag_names, flatten_result(result))
 
     def _update(
         self,
@@ -197,19 +209,38 @@ class Step:
             return [as_strong_array(x) for x in (*updates, *jax.tree.leaves(state))]
 
         slots = slots_of(self.optimizer, opt_state, layout, arrays) if self.cohorts else []
-        results = carry.update_by_cohort(optimize, moments, self.cohorts, slots, parameters)
-        before, limits = arrays, limits_of(layout)
-        arrays = apply_updates(before, results[: len(before)])
-        for i, parameter in enumerate(parameters):
-            if parameter.leaf.mappings:
-                # The finite check sees the free numbers, which stay finite where `exp` overflows.
-                was, now = (_is_finite_in_model(layout, parameter, x[i]) for x in (before, arrays))
-                arrays[i] = jnp.where(was & ~now, jnp.nan, arrays[i])
-            if parameter.leaf.position in limits:
-                # Clipping would hide an infinite step from the finite check.
-                clipped = jnp.clip(arrays[i], *limits[parameter.leaf.position])
-                arrays[i] = jnp.where(jnp.isfinite(arrays[i]), clipped, arrays[i])
+        results = update_by_cohort(optimize, moments, self.cohorts, slots, parameters)
+        before, arrays = arrays, apply_updates(arrays, results[: len(arrays)])
+        if self.options.check_finite:
+            arrays = _projected_for_check(layout, before, arrays)
+        else:
+            arrays = projected(layout, arrays)
         return list(map(as_strong_array, arrays)), results[len(arrays) :]
+
+
+def _skipped_if_nonfinite(old: Operands, new: Operands, grads: PyTree) -> tuple[Operands, PyTree]:
+    """The next state and the gradient, such that a batch that spoils the state is skipped whole.
+
+    The optimiser sees only the gradient, so a NaN there is what tells it to skip.
+    """
+    if not any(map(is_inexact_array, new)):
+        return new, grads
+    old = list(map(in_dtype_of, new, old))
+    is_bad = any_became_nonfinite(old, new)
+    state = [jnp.where(is_bad, a, b) for a, b in zip(old, new, strict=True)]
+    return state, jax.tree.map(lambda g: jnp.where(is_bad, jnp.nan, g), grads)
+
+
+def _projected_for_check(layout: Layout, before: Operands, after: Operands) -> Operands:
+    """`projected`, except that what should be refused is not finite afterwards."""
+    arrays = projected(layout, after)
+    for i, parameter in enumerate(layout.parameters):
+        if arrays[i] is not after[i]:  # Clipping would hide an infinite step.
+            arrays[i] = jnp.where(jnp.isfinite(after[i]), arrays[i], after[i])
+        if parameter.leaf.mappings:  # The free numbers stay finite where `exp` overflows.
+            was, now = (_is_finite_in_model(layout, parameter, x[i]) for x in (before, after))
+            arrays[i] = jnp.where(was & ~now, jnp.nan, arrays[i])
+    return arrays
 
 
 def places_of_kept(layout: Layout) -> dict[int, int]:
@@ -226,7 +257,7 @@ def _overwritten(array: Array, change: Array | None, dtype: DTypeLike) -> Array:
     return jnp.where(change.astype(seen.dtype) == seen, array, change.astype(array.dtype))
 
 
-def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Array) -> Array:
+def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Operand) -> Array:
     values = to_model(layout.rules, parameter.leaf.mappings, array)
     return abs(values) <= float(jnp.finfo(jax.dtypes.canonicalize_dtype(parameter.leaf.dtype)).max)
 
@@ -274,80 +305,5 @@ def _check_of_slot(slot: Slot) -> FiniteCheck | None:
     return FiniteCheck(f"the optimiser's {slot.field}") if slot.kind is SlotKind.UNKNOWN else None
 
 
-class CompiledStep:
-    """A step, for one structure of batch and one placement.
-
-    Attributes:
-        once: Takes `(stored, bundling, anchors, readonly, batch)`, and gives a `StepResult`.
-        repeatedly: Takes a count in place of the batch. It gives the last result, the losses,
-            and how many steps it took, which is fewer if one is refused.
-        has_run: Whether either has.
-    """
-
-    def __init__(self, template: Skeleton) -> None:
-        self._template, self.has_run = template, False
-        self.once: Any = None
-        self.repeatedly: Any = None
-
-    def build(self, step: Step, stored: list[Array], home: Sharding | None, donate: bool) -> None:
-        template, mesh = self._template, jax.sharding.get_abstract_mesh()
-        shardings = None
-        if isinstance(home, NamedSharding):
-            # Left to itself, XLA may return an array in another sharding than it came in.
-            shardings = StepResult([array.sharding for array in stored], *[None] * 5)
-            mesh = home.mesh.abstract_mesh
-
-        def train_step(stored: list[Array], bundling: Bundling, *others: Any) -> StepResult:
-            with jax.sharding.use_abstract_mesh(mesh):
-                return step(template, shardings is None, stored, bundling, *others)
-
-        traced_once = jax.jit(train_step, inline=True)
-
-        def train_steps(stored: list[Array], bundling: Bundling, *others: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh):
-                return _loop(traced_once, stored, bundling, *others)
-
-        donated = (0,) if donate else ()
-        self.once = jax.jit(train_step, donate_argnums=donated, out_shardings=shardings)
-        self.repeatedly = jax.jit(
-            train_steps, donate_argnums=donated, out_shardings=(shardings, None, None)
-        )
-
-
 def with_changes(readonly: Operands, changed: dict[int, Array]) -> Operands:
     return [changed.get(place, array) for place, array in enumerate(readonly)]
-
-
-def _loop(
-    step: Any,
-    stored: list[Array],
-    bundling: Bundling,
-    anchors: list[Array],
-    readonly: list[Array],
-    count: Array,
-) -> tuple[StepResult, Array, Array | int]:
-    like = step.eval_shape(stored, bundling, anchors, readonly, ())
-    losses = jnp.zeros(MOST_STEPS, like.result[0][0].dtype)
-    start = like._replace(stored=stored, changed={place: readonly[place] for place in like.changed})
-    if like.bundling != bundling or _dtypes(start) != _dtypes(like):
-        # The first step may change a dtype, which a loop cannot.
-        last = step(stored, bundling, anchors, readonly, ())
-        return last, losses.at[0].set(last.result[0][0]), 1
-
-    def body(carry: Any) -> Any:
-        last, losses, done = carry
-        last = step(last.stored, bundling, anchors, with_changes(readonly, last.changed), ())
-        return last, lax.dynamic_update_index_in_dim(losses, last.result[0][0], done, 0), done + 1
-
-    start = jax.tree.map(_zeros_if_abstract, start)
-    return lax.while_loop(
-        lambda carry: (carry[2] < count) & ~carry[0].flags[0], body, (start, losses, jnp.uint32(0))
-    )
-
-
-def _dtypes(tree: StepResult) -> list[Any]:
-    return [leaf.dtype for leaf in jax.tree.leaves(tree)]
-
-
-def _zeros_if_abstract(leaf: Any) -> Array:
-    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -16,6 +16,7 @@ from treefreeze._calls.wrapper import expose_self
 from treefreeze._combined.combined import call_combined
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._filters.jit import filter_jit
+from treefreeze._optim.cohorts import with_cohorts
 from treefreeze._optim.compat import Optimizer, with_extra_args
 from treefreeze._regions.picks import Pick
 from treefreeze._rules.rule import Via, as_rules
@@ -25,12 +26,11 @@ from treefreeze._split.planning import plan
 from treefreeze._split.split import Rest, layout_of
 from treefreeze._split.values import initial_arrays
 from treefreeze._trainer import checkpoint
-from treefreeze._trainer.finite_check import warn_of_refusal
-from treefreeze._trainer.fit import fit
-from treefreeze._trainer.interrupts import HeldSignals
+from treefreeze._trainer.fit import Drawn, fit
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import mesh_of_traced
-from treefreeze._trainer.run import OPT_STATE, PARAMS, STATE, Run
+from treefreeze._trainer.ready import OPT_STATE, PARAMS, STATE
+from treefreeze._trainer.run import Run
 from treefreeze._trainer.state import (
     TrainState,
     after_new_values,
@@ -42,8 +42,9 @@ from treefreeze._trainer.state import (
     with_params,
     with_snapshots,
 )
+from treefreeze._trainer.step import Options
 from treefreeze._tree.containers import is_linen_collection
-from treefreeze._tree.flatten import flatten
+from treefreeze._tree.flatten import flatten, may_change_in_place
 from treefreeze._tree.outline import Outline
 from treefreeze._types import PyTree
 
@@ -79,6 +80,8 @@ class Trainer(Generic[_Model]):
         trace: A spec for Python numbers among a step's arguments to trace, as in `filter_jit`.
         via: How parts train: a rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list.
         masters: Hold trained leaves that are narrower than float32 in float32, as in `split`.
+        check_finite: With `False`, no step is refused, and none pays for the check. That shows
+            where the update is most of a step, as for a large model and a small batch.
 
     Examples:
         >>> def loss(model, x, y):
@@ -107,6 +110,7 @@ class Trainer(Generic[_Model]):
         trace: SpecLike = False,
         via: Via = (),
         masters: bool = True,
+        check_finite: bool = True,
     ) -> None:
         if not callable(loss):
             raise TypeError("The loss comes first: Trainer(loss, model, optimizer).")
@@ -118,15 +122,10 @@ class Trainer(Generic[_Model]):
         first = TrainState(optimizer, with_snapshots(layout), arrays, state, None)
         objective = Objective(expose_self(loss), has_aux, has_state=state is not None)
         trace = None if trace is False else as_spec(trace)
-        self._run = Run(objective, first.restarted(), donate, trace)
+        self._run = Run(Options(objective, donate, check_finite, trace), first.restarted())
         self._originals = _numpy_originals(layout.kept, first.layout.kept)
-
-        def evaluate(fun: Any, arrays: list[Array], rest: Rest, args: Any, kwargs: Any) -> Any:
-            params = layout_of(rest).as_params(arrays)
-            with jax.sharding.use_abstract_mesh(mesh_of_traced((arrays, rest))):
-                return call_combined(fun, params, rest, args, kwargs)[0]
-
-        self._evaluate = filter_jit(evaluate)  # a function of its own, to be freed with the trainer
+        self._evaluate = _evaluator()
+        self._drawn: Drawn = {}
 
     @property
     def model(self) -> _Model:
@@ -135,9 +134,9 @@ class Trainer(Generic[_Model]):
         Low-rank parts are merged, and a partly trained array is built whole. So at every step of a
         large model, use `params` or `evaluate` instead.
         """
-        with self._run.lock:
-            leaves, layout = self._run.model_leaves(), self._run.layout
-            self._run.skipped()
+        with self._run.locked():
+            now = self._run.finished()
+            leaves, layout = now.model_leaves(), now.layout
         for position, (original, copy) in self._originals.items():
             if leaves[position] is copy and original.tobytes() == copy.tobytes():
                 leaves[position] = original
@@ -146,40 +145,48 @@ class Trainer(Generic[_Model]):
     @property
     def params(self) -> PyTree:
         """The trained values, as `split` gives them. To read them copies nothing else."""
-        with self._run.lock:
-            return self._run.layout.as_params(self._run.read(PARAMS))
+        with self._run.locked():
+            now = self._run.ready()
+            return now.layout.as_params(now.read(PARAMS))
 
     @property
     def rest(self) -> Rest:
         """The rest of the model: `combine(trainer.params, trainer.rest)` is `trainer.model`."""
-        return Rest(self._run.layout)
+        return Rest(self._run.last.layout)
 
     @property
     def state(self) -> PyTree:
         """The latest state from the loss, or `None` if it has none."""
-        with self._run.lock:
-            return self._run.definition.state(self._run.read(STATE))
+        with self._run.locked():
+            now = self._run.ready()
+            return now.setup.step.state(now.read(STATE))
 
     @property
     def opt_state(self) -> PyTree:
-        """The optimiser's state, which is over `params`."""
-        with self._run.lock:
-            return self._run.definition.opt_state(self._run.read(OPT_STATE))
+        """The optimiser's state, which is over `params`. With them, it is enough to resume from.
+
+        After `reselect`, some elements may have taken fewer steps than its counters say. It then
+        has more leaves, which record that, but is still indexed as Optax's own state is.
+        """
+        with self._run.locked():
+            now = self._run.ready()
+            opt_state = now.setup.step.opt_state(now.read(OPT_STATE))
+        return with_cohorts(opt_state, now.remainder.cohorts, now.layout.parameters)
 
     @property
     def selection(self) -> Selection:
         """What is being trained."""
-        return self._run.layout.selection()
+        return self._run.last.layout.selection()
 
     @property
     def steps(self) -> int:
         """The number of steps taken, whether or not they were applied."""
-        return self._run.steps
+        return self._run.last.steps
 
     @property
     def skipped(self) -> int:
         """How many steps were not applied, because they were not finite."""
-        return self._run.skipped()
+        return self._run.finished().skipped
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -187,7 +194,7 @@ class Trainer(Generic[_Model]):
 
         It is filled in by `step` and `lower`.
         """
-        return dict(self._run.definition.fallbacks)
+        return dict(self._run.last.setup.step.fallbacks)
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Take one step, without waiting for the device. The arguments go to the loss.
@@ -199,9 +206,7 @@ class Trainer(Generic[_Model]):
             The loss before the update, or `(value, aux)` with `has_aux`.
         """
         with ShortTraceback():
-            result = self._run.step((args, kwargs))
-        warn_of_refusal(self._run.poll())
-        return result
+            return self._run.step((args, kwargs)).result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Lower the step for these arguments, without taking it.
@@ -224,7 +229,9 @@ class Trainer(Generic[_Model]):
 
         Args:
             batches: An iterable. A tuple in it is spread over the loss's arguments. Leave it out
-                if the loss needs no data, and the steps run inside a compiled loop.
+                if the loss needs no data, and the steps run inside a compiled loop. The next batch
+                is drawn while a step runs; if `fit` then stops, the next `fit` on that iterator
+                starts with it.
             steps: Stop after this many, if the batches have not run out before.
             progress: Show a bar with the loss; in a log file, a line every ten seconds.
             callback: Called as `callback(trainer, result)`, with what the last step returned. It
@@ -243,7 +250,7 @@ class Trainer(Generic[_Model]):
             raise ValueError(f"`every` is a whole number of steps, at least 1, and is {every!r}.")
         bound = None if callback is None else functools.partial(callback, self)
         with ShortTraceback():
-            return fit(self._run, batches, steps, progress, bound, every)
+            return fit(self._run, batches, self._drawn, steps, progress, bound, every)
 
     def evaluate(self, fun: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call `fun(model, *args, **kwargs)` on the current model, and copy nothing large.
@@ -254,12 +261,12 @@ class Trainer(Generic[_Model]):
         Returns:
             What `fun` returns.
         """
-        run = self._run
-        with ShortTraceback(), run.lock:
-            arrays, _, _ = run.peek()
-            result = self._evaluate(expose_self(fun), arrays, run.placed_rest(), args, kwargs)
+        with ShortTraceback(), self._run.locked():
+            now = self._run.ready()
+            arrays = now.peek(PARAMS)
+            result = self._evaluate(expose_self(fun), arrays, now.placed_rest(), args, kwargs)
             if not set(map(id, arrays)).isdisjoint(map(id, flatten(result)[0])):
-                run.read(PARAMS)
+                now.read(PARAMS)
             return result
 
     def replace(
@@ -286,25 +293,27 @@ class Trainer(Generic[_Model]):
         Raises:
             ValueError: Something does not fit. The trainer is then as it was.
         """
-        if state is not None and not self._run.objective.has_state:
+        if state is not None and not self._run.options.objective.has_state:
             raise ValueError("This trainer's loss takes no `state`. Make a new Trainer with one.")
-        with HeldSignals(), self._run.lock:
-            new = old = self._run.train_state()
-            if model is not None:
-                new = with_model(new, model)
+
+        def replaced(old: TrainState) -> TrainState:
+            new = old if model is None else with_model(old, model)
             if params is not None:
                 new = with_params(new, params)
             if optimizer is not None:
-                new = with_optimizer(
-                    new, with_extra_args(optimizer), opt_state is not None or not old.has_history
-                )
-            if opt_state is None and (model is not None or params is not None):
-                new = after_new_values(new)
+                is_kept = opt_state is None and old.has_history()
+                new = with_optimizer(new, with_extra_args(optimizer), is_kept)
             if opt_state is not None:
                 new = with_opt_state(new, opt_state, old.cohorts)
-            if state is not None:
-                new = dataclasses.replace(new, state=state)
-            self._run.load(new)
+            elif model is not None or params is not None:
+                new = after_new_values(old, new)
+            return new if state is None else dataclasses.replace(new, state=state)
+
+        # Compiled code holds what a static leaf was when it was traced.
+        is_stale = any(map(may_change_in_place, flatten((model, state))[0]))
+        self._run.change(replaced, recompile=is_stale)
+        if is_stale:
+            self._evaluate = _evaluator()
 
     def reselect(
         self,
@@ -330,10 +339,8 @@ class Trainer(Generic[_Model]):
                 With `False` they get initial moments under the global count. Then many calls cost
                 no more than one, and a scattered mask of as many elements does not recompile.
         """
-        with HeldSignals(), self._run.lock:
-            old = self._run.train_state()
-            rules = old.layout.rules if via is None else as_rules(via)
-            self._run.load(reselected(old, trainable, frozen, rules, fresh))
+        rules = None if via is None else as_rules(via)
+        self._run.change(lambda old: reselected(old, trainable, frozen, rules, fresh))
 
     def save(self, file: str | os.PathLike[str], whole: bool = True) -> None:
         """Write the run: the model, its masters, both states, the selection and the step count.
@@ -345,8 +352,8 @@ class Trainer(Generic[_Model]):
             whole: With `False`, leave out the frozen values that are still those of the model
                 that the trainer was made with. `restore` then takes them from its own trainer.
         """
-        with self._run.lock:
-            write = checkpoint.writer(self._run.train_state(), whole)
+        with self._run.locked():
+            write = checkpoint.writer(self._run.finished().train_state(), whole)
         write(file)  # Steps may go on meanwhile.
 
     def restore(self, file: str | os.PathLike[str]) -> None:
@@ -363,8 +370,7 @@ class Trainer(Generic[_Model]):
             ValueError: The file is damaged or does not fit, or this trainer does not have the
                 frozen values that the file left out. The trainer is then as it was.
         """
-        with HeldSignals(), self._run.lock:
-            self._run.load(checkpoint.restore(file, self._run.blank_train_state()))
+        self._run.restore(functools.partial(checkpoint.restore, file))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _REPLACEABLE:
@@ -373,6 +379,17 @@ class Trainer(Generic[_Model]):
 
     def __repr__(self) -> str:
         return f"<Trainer at step {self.steps:,}, training {self.selection.size:,} elements>"
+
+
+def _evaluator() -> Callable[..., Any]:
+    """A new function each time, so that its compiled code is freed with the trainer."""
+
+    def evaluate(fun: Any, arrays: list[Array], rest: Rest, args: Any, kwargs: Any) -> Any:
+        params = layout_of(rest).as_params(arrays)
+        with jax.sharding.use_abstract_mesh(mesh_of_traced((arrays, rest))):
+            return call_combined(fun, params, rest, args, kwargs)[0]
+
+    return filter_jit(evaluate)
 
 
 def _numpy_originals(

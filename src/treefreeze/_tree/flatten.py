@@ -1,6 +1,7 @@
 """Taking a tree apart and putting it together again, with readable errors."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 import operator
@@ -12,7 +13,7 @@ import jax.tree_util as jtu
 import numpy as np
 
 from treefreeze._compat import flatten_one_level
-from treefreeze._tree.leaves import NUMBERS, NUMPY
+from treefreeze._tree.leaves import NUMBERS, NUMPY, is_array_like
 from treefreeze._types import IsLeaf, PyTree, TreeDef
 
 # JAX recurses once for each level, and Python 3.11 allows 1,000 frames in all.
@@ -137,6 +138,17 @@ def _hashable_key(leaf: Any) -> Any:
     except TypeError:
         return id(leaf)
     return key
+
+
+def may_change_in_place(leaf: Any) -> bool:
+    """Whether a static leaf can change and still have the same key, as a mutable config can."""
+    if is_array_like(leaf) or isinstance(leaf, enum.Enum):
+        return False
+    if _hashable_key(leaf) == id(leaf):
+        return True
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        return not leaf.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+    return not callable(leaf) and bool(getattr(leaf, "__dict__", getattr(leaf, "__slots__", ())))
 
 
 def is_own_key(leaf: Any) -> bool:

@@ -101,6 +101,8 @@ def is_staging() -> bool:
 
 def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     """A JAX array that is not weakly typed, so that arithmetic on it returns its own type."""
+    # JAX may share the memory of a NumPy array, which its owner could change.
+    value = value.copy() if isinstance(value, np.ndarray) else value
     array = jnp.asarray(value, type(value) if type(value) is float else None)
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
@@ -119,6 +121,20 @@ def on_host(value: Any) -> np.ndarray:
 
         return np.asarray(process_allgather(value, tiled=True))
     return np.asarray(value)
+
+
+def on_devices(value: Any, sharding: jax.sharding.Sharding | None) -> Any:
+    """`jax.device_put`, except that each of several processes places only its own shards.
+
+    JAX would gather a whole copy from each process to compare them, and refuse any NaN.
+    """
+    is_local = not is_traced(value) and getattr(value, "is_fully_addressable", True)
+    if sharding is None or sharding.is_fully_addressable or not is_local:
+        return jax.device_put(value, sharding)
+    if is_key(value) or getattr(value, "weak_type", False):  # NumPy has neither
+        return jax.jit(jnp.asarray, out_shardings=sharding)(value)
+    array = np.asarray(value)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def _converts(value: Any) -> bool:
