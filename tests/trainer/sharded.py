@@ -1,5 +1,6 @@
 """One small job, on any mesh. As a script, it is one of two processes that run it together."""
 
+import contextlib
 import sys
 
 import jax
@@ -55,6 +56,62 @@ def train(trainer, mesh):
     return np.concatenate([first, trainer.fit(batches, progress=False)])
 
 
+def global_array(values, mesh, *spec):
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+
+
+def masked_pixels(mesh, file):
+    """An image with NaN in it, which `jax.device_put` refuses to spread over several processes."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    def gathered(array):
+        return process_allgather(array, tiled=True)
+
+    def blank():
+        image = global_array(np.zeros((8, 4), np.float32), mesh, "data", "model")
+        return {"dark": jnp.float32([np.nan, 1]), "gain": jnp.asarray(np.nan), "image": image}
+
+    def make(model, trainable):
+        def loss(model, key):
+            return jnp.nansum(model["image"]), jax.random.split(key)[0]
+
+        options = {"state": jax.random.key(0), "via": tfz.bounded("image", low=-np.inf)}
+        return tfz.Trainer(loss, model, optax.adam(1.0), trainable=trainable, **options)
+
+    values = np.arange(-16, 16, dtype=np.float32).reshape(8, 4)
+    values[3, 1] = np.nan
+    tfz.save(file, {**blank(), "image": values})
+    model = tfz.load(file, blank())
+    assert model["image"].sharding == blank()["image"].sharding
+    np.testing.assert_array_equal(gathered(model["image"]), values)
+
+    positive = tfz.path("image") & tfz.mask(lambda w: w > 0)
+    assert tfz.select(model, positive) == tfz.select(
+        model, tfz.path("image") & (model["image"] > 0)
+    )
+    trainer = make(model, positive)
+    trainer.fit(steps=2, progress=False)
+    trainer.reselect(trainable="image")
+    trainer.step()
+    trainer.save(file)
+    restored, resumed = make(blank(), "image"), make(blank(), "image")
+    restored.restore(file)
+    on_host = {**trainer.model, "image": gathered(trainer.model["image"])}
+    resumed.replace(model=on_host, opt_state=trainer.opt_state)
+    for each in restored, resumed:
+        each.step()
+        expected = values - np.where(values > 0, 4, 2)
+        np.testing.assert_allclose(gathered(each.model["image"]), expected, atol=1e-3)
+
+    def roots(model):
+        return jnp.where(model["image"] > 0, jnp.sqrt(model["image"]), 0).sum() + model["dark"][1]
+
+    (finding,) = tfz.diagnose(roots, model, trainable="image").findings
+    assert (finding.operation, finding.repairable) == ("sqrt", True)
+    assert not tfz.diagnose(roots, model, trainable=positive).findings
+
+
 def main(address, process, folder, axis_type):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
@@ -77,6 +134,8 @@ def main(address, process, folder, axis_type):
     tfz.assert_frozen(model, partial.model)
     trainer.step(put(TOKENS, mesh, "data")), resumed.step(put(TOKENS, mesh, "data"))
     tfz.assert_frozen(trainer.model, resumed.model)
+    with jax.set_mesh(mesh) if axis_type == AxisType.Explicit else contextlib.nullcontext():
+        masked_pixels(mesh, f"{folder}/pixels")
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(f"{folder}/{axis_type.name}", model)
         checkpointer.wait_until_finished()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -110,3 +111,24 @@ def test_two_processes_equal_one_device_and_can_save_and_restore(axes, tmp_path,
         with np.load(tmp_path / f"{axes}-{rank}.npz") as result:
             np.testing.assert_allclose(result["losses"], one_device[0], rtol=1e-4)
             np.testing.assert_allclose(result["table"], one_device[1]["table"], atol=1e-5)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("leaves", [1, 10], ids=["loose", "bundled"])
+def test_two_structures_of_batch_take_turns_though_one_is_on_a_mesh(leaves):
+    def loss(model, x, y=0):
+        return sum(model).sum() * jnp.mean(x + y)
+
+    trainer, x = tfz.Trainer(loss, [jnp.zeros(8)] * leaves, optax.sgd(1.0, 0.0)), jnp.ones(8)
+    on_mesh = sharded.put(x, sharded.make_mesh(AxisType.Auto), "data")
+    trainer.fit([(x,), (on_mesh, x), (x,), (on_mesh, x), (on_mesh,), (x, x)], progress=False)
+    np.testing.assert_array_equal(trainer.model, -9)
+
+
+def test_as_many_leaves_of_other_shapes_are_selected_on_a_mesh():
+    table = sharded.put(jnp.zeros((8, 2)), sharded.make_mesh(AxisType.Auto), "data")
+    trainer = tfz.Trainer(lambda w, x: w.sum() * x, table, optax.sgd(1.0))
+    for rows in [0, 2, 4, 6], [0, 2, 7]:
+        trainer.reselect(trainable=tfz.index[rows])
+        trainer.step(1)
+    assert trainer.model[:, 0].tolist() == [-2, 0, -2, 0, -1, 0, -1, -1]

@@ -4,7 +4,9 @@ import collections
 import concurrent.futures
 import itertools
 import signal
+import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -156,3 +158,62 @@ def test_a_notebook_gets_one_line_that_rewrites_itself(capsys, monkeypatch):
 def test_without_progress_nothing_is_printed(capsys):
     halving().fit(steps=2, progress=False)
     assert capsys.readouterr() == ("", "")
+
+
+def slowly(loss):
+    """The same loss, with enough work that the device is still at it when `step` returns."""
+
+    def slow(w, x):
+        work = jax.lax.fori_loop(0, 4, lambda _, a: jnp.tanh(a @ a), jnp.full((256, 256), w))
+        return loss(w, x + 0 * jax.lax.stop_gradient(work[0, 0]))
+
+    return slow
+
+
+def test_a_loader_may_refill_one_numpy_buffer():
+    memory = np.empty(200_016, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:200_000]  # JAX shares an aligned one
+
+    def batches():
+        for i in range(20):
+            buffer[:] = i
+            yield buffer
+
+    trainer = tfz.Trainer(slowly(lambda w, x: w * x.mean()), 0.0, optax.sgd(1.0))
+    trainer.fit(batches(), progress=False)
+    assert trainer.model == pytest.approx(-190, abs=1e-3)
+
+
+def test_a_batch_is_loaded_while_the_step_before_it_runs():
+    go, trainer = threading.Event(), tfz.Trainer(lambda w, x: w * x, 0.0, optax.sgd(1.0))
+    waited = []
+
+    def gate(x):
+        waited.append(go.wait(10))
+        return np.float32(1)
+
+    shape = jax.ShapeDtypeStruct((), np.float32)
+    gated = jax.jit(lambda x: jax.pure_callback(gate, shape, x)).lower(jnp.ones(())).compile()
+    busy = jax.jit(lambda w: jax.lax.fori_loop(0, 20, lambda _, w: jnp.tanh(w @ w), w)[0, 0])
+
+    def batches():
+        yield jnp.float32(1)
+        yield gated(busy(jnp.ones((512, 512))))  # The second step cannot finish...
+        go.set()  # ...until the third batch is being drawn.
+        yield jnp.float32(1)
+
+    trainer.fit(batches(), progress=False)
+    assert (waited, trainer.model) == ([True], -3)
+
+
+@pytest.mark.parametrize("pace", [slowly, lambda loss: loss], ids=["slow", "quick"])
+def test_a_batch_that_was_drawn_during_a_refused_step_starts_the_next_fit(pace):
+    trainer = tfz.Trainer(pace(lambda w, x: w * x), 0.0, optax.sgd(1.0))
+    batches = iter(np.float32([1, np.nan, 10, 100]))
+    with pytest.warns(RuntimeWarning, match="step 2 "):
+        trainer.fit(batches, progress=False)
+    assert trainer.model == -1
+    trainer.fit(np.float32([1000]), progress=False)
+    assert len(trainer.fit(batches, steps=1, progress=False)) == 1
+    assert len(trainer.fit(batches, progress=False)) == 1
+    assert trainer.model == -1111

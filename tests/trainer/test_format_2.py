@@ -1,5 +1,6 @@
 """Checkpoints with masters or rules, those that leave frozen values out, and saving in mid-run."""
 
+import json
 import os
 import signal
 import threading
@@ -182,3 +183,38 @@ def test_a_signal_handler_saves_whole_steps(tmp_path):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert_each_is_one_step(files)
+
+
+def descending(via, dtype=jnp.float32):
+    return tfz.Trainer(lambda w: w.sum(), jnp.zeros((2, 2), dtype), optax.sgd(1.0), via=via)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [lambda spec: tfz.bounded(spec, -5), lambda spec: tfz.tied(spec, ~spec)],
+    ids=["bounded", "tied"],
+)
+def test_a_rule_on_rows_is_not_taken_for_one_on_columns(rule, tmp_path):
+    descending(rule(tfz.index[:, :1])).save(tmp_path / "run")
+    with pytest.raises(ValueError, match=r"(?s)other rules.*the root.*other elements"):
+        descending(rule(tfz.index[:1])).restore(tmp_path / "run")
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("low", "restored", "stepped"), [(-1, -1, -1), (-9, -3, -4)])
+def test_the_limits_of_the_trainer_apply_after_restore(low, restored, stepped, dtype, tmp_path):
+    saved, trainer = (descending(tfz.bounded(True, x), dtype) for x in (-3, low))
+    saved.fit(steps=4, progress=False)
+    saved.save(tmp_path / "run")
+    trainer.restore(tmp_path / "run")
+    assert (trainer.model == restored).all()
+    trainer.step()
+    assert (trainer.params == stepped).all()
+
+
+def test_the_text_by_which_files_compare_their_rules_never_changes(tmp_path):
+    model = {"a\n": 0.0, "b": 0.0, "c": 0.0}
+    tfz.Trainer(len, model, optax.sgd(1.0), via=tfz.bounded(True, 0)).save(tmp_path / "run")
+    with safe_open(tmp_path / "run", "np") as file:
+        rules = json.loads(file.metadata()["treefreeze.trainer"])["rules"]
+    assert rules == ['bounded("a\\n", "b" and 1 more) #5ab49e15']  # as format 2 first wrote it

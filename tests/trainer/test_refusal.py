@@ -159,3 +159,75 @@ def test_debug_nans_names_the_operation_in_a_loss_without_data():
         assert trainer.fit(steps=1, progress=False).tolist() == [1]
         with pytest.raises((FloatingPointError, RuntimeError), match="encountered in sqrt"):
             trainer.step()
+
+
+@pytest.mark.parametrize("reaches_gradient", [True, False])
+def test_under_apply_if_finite_a_batch_that_spoils_the_state_is_skipped_whole(reaches_gradient):
+    def loss(w, state, x):
+        return w * (x if reaches_gradient else 1), {"n": state["n"] + 1, "sum": state["sum"] + x}
+
+    optimizer = optax.apply_if_finite(optax.sgd(1.0), 1)
+    trainer = tfz.Trainer(loss, 0.0, optimizer, state={"n": 0, "sum": 0.0})
+    assert len(trainer.fit(np.float32([1, np.nan, 1]), progress=False)) == 3
+    assert (trainer.model, trainer.state) == (-2, {"n": 2, "sum": 2})
+    assert (trainer.skipped, trainer.opt_state.total_notfinite) == (0, 1)
+    with pytest.warns(RuntimeWarning, match="step 5 "):  # The optimiser gives up.
+        trainer.fit(np.float32([np.inf] * 3), progress=False)
+    assert (trainer.model, trainer.state) == (-2, {"n": 2, "sum": 2})
+
+
+def test_under_apply_if_finite_the_statistics_of_an_nnx_model_skip_a_bad_batch():
+    def make():
+        optimizer = optax.apply_if_finite(optax.adam(0.1), 3)
+        model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+        return tfz.Trainer(lambda m, x: jnp.sum(m(x) * x), model, optimizer)
+
+    trainer, healthy, x = make(), make(), jnp.array([[1.0], [3.0]])
+    trainer.fit([x, x * np.nan, x], progress=False), healthy.fit([x, x], progress=False)
+    assert_same_bits(jax.tree.leaves(trainer.model), jax.tree.leaves(healthy.model))
+
+
+def test_a_step_that_a_callback_takes_is_not_mistaken_for_one_of_fit():
+    def callback(trainer, _):
+        if trainer.steps == 2:
+            trainer.step(np.float32(np.nan))
+
+    trainer = tfz.Trainer(lambda w, x: w * x, 5.0, optax.sgd(1.0))
+    with pytest.warns(RuntimeWarning, match="step 3 "):
+        losses = trainer.fit(np.ones(4, np.float32), progress=False, callback=callback)
+    assert (losses.tolist(), trainer.skipped) == ([5, 4, 3, 2], 1)
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("batches", [None, [(0,)] * 4], ids=["no data", "data"])
+@pytest.mark.parametrize("leaves", [1, 10], ids=["loose", "bundled"])
+def test_without_the_check_no_step_is_refused(batches, leaves):
+    model = {"healthy": 0.0, "others": [0.0] * leaves, "w": 1.5}
+    trainer = tfz.Trainer(cliff, model, optax.sgd(1.0), check_finite=False)
+    losses = trainer.fit(batches, 4, progress=False)
+    np.testing.assert_array_equal(losses, [1.5, -0.5, np.nan, np.nan])
+    assert (trainer.model["healthy"], trainer.steps, trainer.skipped) == (-4, 4, 0)
+    assert np.isnan(trainer.model["w"])
+
+
+def test_without_the_check_an_infinite_step_ends_on_its_bound_and_a_map_may_overflow():
+    via = [tfz.bounded("a", 0, 2), tfz.mapped("b", jnp.exp, jnp.log)]
+    trainer = tfz.Trainer(
+        lambda m: -jnp.sqrt(m["a"]) - m["b"],
+        {"a": 0.0, "b": 1.0},
+        optax.sgd(100.0),
+        via=via,
+        check_finite=False,
+    )
+    trainer.step()
+    assert (trainer.model, trainer.params["b"]) == ({"a": 2, "b": np.inf}, 100)
+
+
+def test_without_the_check_a_step_has_no_trace_of_it():
+    def program(check_finite):
+        model = [jnp.ones((512, 512)) for _ in range(2)]
+        options = {"state": 0.0, "check_finite": check_finite}
+        return tfz.Trainer(scaled, model, optax.adam(0.1), **options).lower(1.0).as_text()
+
+    for operation in "is_finite", "while":
+        assert (operation in program(True), operation in program(False)) == (True, False)

@@ -1,5 +1,7 @@
 """Changing the selection in the middle of a run."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,3 +145,60 @@ def test_reselect_leaves_arrays_that_were_frozen_intact():
     trainer.reselect(trainable="b")
     trainer.fit(steps=2, progress=False)
     assert model["b"].tolist() == [1, 1]
+
+
+def through_orbax(target):
+    def restored(opt_state, folder):
+        import orbax.checkpoint as ocp
+
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder / "state", opt_state)
+            checkpointer.wait_until_finished()
+            return checkpointer.restore(folder / "state", opt_state if target else None)
+
+    return restored
+
+
+ROUTES = {
+    "as it is": lambda opt_state, _: opt_state,
+    "pickled": lambda opt_state, _: pickle.loads(pickle.dumps(opt_state)),
+    "through jit": lambda opt_state, _: jax.jit(lambda x: x)(opt_state),
+    "Orbax": through_orbax(target=True),
+    "Orbax with no target": through_orbax(target=False),
+}
+
+
+@pytest.mark.sample("as it is-rows", "Orbax with no target-points")
+@pytest.mark.parametrize(
+    "first", [tfz.index[0], tfz.index[[0, 1], [0, 2]], False], ids=["rows", "points", "leaf"]
+)
+@pytest.mark.parametrize("route", ROUTES)
+def test_opt_state_is_enough_to_resume_after_unfreezing(route, first, tmp_path):
+    def total(model):
+        return model["old"] + model["w"].sum()
+
+    model, trainable = {"old": 0.0, "w": jnp.zeros((2, 3))}, tfz.path("w") & first
+    trainer = tfz.Trainer(total, model, optax.adam(0.1), trainable=tfz.path("old") | trainable)
+    trainer.fit(steps=1000, progress=False)
+    trainer.reselect()
+    trainer.step()
+    resumed = tfz.Trainer(total, trainer.model, optax.adam(0.1))
+    resumed.replace(opt_state=ROUTES[route](trainer.opt_state, tmp_path))
+    resumed.fit(steps=10, progress=False)
+    np.testing.assert_allclose(trainer.model["w"] - resumed.model["w"], 1, rtol=1e-3)
+
+
+def test_after_unfreezing_opt_state_still_reads_and_changes_as_optax_has_it():
+    optimizer = optax.inject_hyperparams(optax.adam)(1.0)
+    trainer = tfz.Trainer(lambda m: m[0] + m[1], [0.0, 0.0], optimizer, trainable="0")
+    trainer.fit(steps=100, progress=False)
+    trainer.reselect()
+    opt_state = trainer.opt_state
+    assert opt_state.inner_state[0].count == opt_state[0] == 100
+    assert optax.tree_utils.tree_get(opt_state, "mu") == [pytest.approx(1, abs=1e-3), 0]
+    assert optimizer.update(trainer.params, opt_state)[1].count == 101
+    trainer.replace(opt_state=opt_state._replace(hyperparams=opt_state.hyperparams | {"b1": 0.5}))
+    trainer.fit(steps=3, progress=False)
+    assert trainer.model[1] == pytest.approx(-3, rel=1e-4)
+    with pytest.raises(ValueError, match="for 2 trained leaves"):
+        tfz.Trainer(sum, [0.0], optimizer).replace(opt_state=opt_state)

@@ -1,6 +1,8 @@
 """Reading and changing a trainer as it runs: `params`, `evaluate`, `replace` and callbacks."""
 
+import dataclasses
 import gc
+import types
 import weakref
 
 import equinox as eqx
@@ -169,6 +171,7 @@ def test_a_late_element_keeps_its_own_count_under_a_new_rate():
     [
         ({"model": {"bias": jnp.ones(2), "power": 2}}, '"table"'),
         ({"model": {**make_model(), "table": jnp.ones((3, 2))}}, r'"table" is float32\[3, 2\]'),
+        ({"model": {**make_model(), "bias": jnp.ones(2, int)}}, r'"bias" is int32.*cannot train'),
         ({"params": make_model()}, "does not belong"),
         ({"opt_state": optax.adam(1.0).init({"bias": jnp.ones(2)})}, "opt_state"),
         ({"state": 1.0}, "takes no `state`"),
@@ -185,9 +188,13 @@ def test_what_does_not_fit_is_refused_and_nothing_changes(change, message):
 @pytest.mark.parametrize(
     "change", [lambda t: t.reselect(), lambda t: t.replace(optimizer=optax.adam(1.0))]
 )
-def test_moments_that_were_given_before_the_first_step_are_kept(change):
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_moments_that_were_given_before_the_first_step_are_kept(change, is_restored, tmp_path):
     trainer = make()
     trainer.replace(opt_state=jax.tree.map(jnp.ones_like, trainer.opt_state))
+    if is_restored:
+        trainer.save(tmp_path / "run")
+        (trainer := make()).restore(tmp_path / "run")
     change(trainer)
     assert trainer.opt_state[0].mu["bias"].tolist() == [1, 1]
 
@@ -199,6 +206,47 @@ def test_an_optimiser_with_parameters_of_its_own_does_not_silently_undo_new_ones
     assert_close(trainer.model, jnp.full(2, 2.75))
     with pytest.warns(UserWarning, match=r"ScheduleFreeState\.z.*opt_state="):
         trainer.replace(params=jnp.zeros(2))
+
+
+def test_new_params_in_the_middle_of_a_cycle_of_sam_get_a_warning():
+    trainer = tfz.Trainer(jnp.sum, jnp.zeros(2), optax.contrib.sam(optax.sgd(1.0), optax.sgd(0.5)))
+    trainer.fit(steps=2, progress=False)
+    trainer.replace(params=jnp.full(2, 5.0))
+    trainer.fit(steps=3, progress=False)
+    assert trainer.model.tolist() == [4.5, 4.5]
+    with pytest.warns(UserWarning, match=r"SAMState\.cache.*opt_state="):
+        trainer.replace(params=jnp.zeros(2))
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float = 1.0
+
+
+class PlainConfig:
+    scale = 1.0
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("config", [Config, PlainConfig, lambda: types.SimpleNamespace(scale=1.0)])
+def test_a_config_that_was_changed_in_place_takes_effect_when_it_is_replaced(config):
+    def loss(model):
+        return model["w"] * model["config"].scale
+
+    trainer = tfz.Trainer(loss, {"config": config(), "w": 3.0}, optax.sgd(1.0))
+    assert (trainer.step(), trainer.evaluate(loss)) == (3, 2)
+    model = trainer.model
+    model["config"].scale = 10.0
+    trainer.replace(model=model)
+    assert (trainer.evaluate(loss), trainer.step(), trainer.model["w"]) == (20, 20, -8)
+
+
+def test_numpy_values_that_were_given_may_be_changed_before_the_first_step():
+    memory = np.ones(48, np.float32)
+    w, state = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(2, 16)  # as JAX would share
+    trainer = tfz.Trainer(lambda w, s: (w @ s, s), w, optax.sgd(1.0), state=state)
+    memory[:] = 0
+    assert trainer.step() == 16
 
 
 @pytest.mark.parametrize("every", [0, 1.5])

@@ -39,6 +39,7 @@ from treefreeze._jaxpr.walk import (
     split_list,
     sub_jaxprs,
 )
+from treefreeze._tree.leaves import on_host
 from treefreeze._types import Operand, Operands
 
 _MOVES = primitives.ROUTING | {"convert_element_type", "stop_gradient"}
@@ -83,7 +84,7 @@ def nonfinite_kinds(value: Operand) -> np.ndarray:
     aval = jax.typeof(value)
     if not (isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)):
         return np.zeros(getattr(aval, "shape", ()), np.int8)
-    array = np.asarray(value)
+    array = on_host(value)
     return np.asarray((~np.isfinite(array)).astype(np.int8) + np.isnan(array))
 
 
@@ -158,7 +159,7 @@ def _only(kept: Cause | None, operand: Tracked, stand_in: float) -> Any:
     others = functools.reduce(np.logical_or, operand.causes.values())
     if kept in operand.causes:
         others = others & ~operand.causes[kept]
-    value = np.array(operand.value, jax.typeof(operand.value).dtype)
+    value = np.array(on_host(operand.value), jax.typeof(operand.value).dtype)
     value[others] = stand_in
     return value
 

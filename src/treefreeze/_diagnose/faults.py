@@ -18,6 +18,7 @@ from treefreeze._diagnose.sites import Labelled, Site
 from treefreeze._jaxpr.source import Location
 from treefreeze._jaxpr.walk import evaluate, silence_jaxpr
 from treefreeze._nan_safe.nan_safe import run_repaired
+from treefreeze._tree.leaves import on_host
 from treefreeze._types import Operand, Operands
 
 _ROOTS = ("sqrt", "pow")
@@ -75,7 +76,7 @@ def examine(closed: ClosedJaxpr, args: Operands) -> Examination:
         faults = [[_fault(cause, wrong_gradient=True) for cause in causes] for causes in wrong]
 
     # Only a gradient that is zero can have been stopped on every route.
-    zero = [not np.asarray(gradient).any() for gradient in plain.gradients]
+    zero = [not on_host(gradient).any() for gradient in plain.gradients]
     for i, routes in enumerate(routes_to_output(closed) if any(zero) else ()):
         if zero[i] and OPEN not in routes:
             stopped = [Fault("blocked", site.operation, site.locate()) for site in routes if site]
@@ -223,9 +224,7 @@ def contradicted(
         repaired: Masks of the elements to move and to check.
     """
     rng = np.random.default_rng(0)
-    directions = [
-        _direction(np.asarray(x), mask, rng) for x, mask in zip(args, repaired, strict=True)
-    ]
+    directions = [_direction(on_host(x), mask, rng) for x, mask in zip(args, repaired, strict=True)]
 
     def at(step: float) -> list[Any]:
         moved = [
@@ -260,7 +259,7 @@ def contradicted(
 
 
 def _wide(array: ArrayLike) -> np.ndarray:
-    return np.asarray(array, complex if np.iscomplexobj(array) else float)
+    return np.asarray(on_host(array), complex if np.iscomplexobj(array) else float)
 
 
 def _direction(x: np.ndarray, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -170,7 +170,7 @@ def place(value: Any, like: Any, region: Region | None = None) -> Any:
         # A scatter keeps its operand's weak type, and JAX has no other public way to set one.
         weak = jnp.full(like.shape, _kind(like)())
         value = weak.at[...].set(value) if weak.dtype == like.dtype else value
-    return jax.device_put(value, _sharding_of(like))
+    return leaves.on_devices(value, _sharding_of(like))
 
 
 def _kind(value: Any) -> Any:

@@ -92,7 +92,7 @@ def _problem(leaf: Any, source: Any, pick: TracedPick) -> str | None:
     if jnp.iscomplexobj(source) and not jnp.iscomplexobj(leaf):
         return "a real leaf cannot hold a complex value"
     if not leaves.is_inexact_array_like(leaf) and not leaves.is_traced(source):
-        wanted = np.asarray(source)
+        wanted = leaves.on_host(source)
         if wanted.ndim and isinstance(pick, Region):
             wanted = pick.take(wanted)
         with np.errstate(invalid="ignore"):
@@ -107,7 +107,7 @@ def _pin(leaf: Any, source: Any, pick: TracedPick) -> Any:
     if not leaves.is_array(leaf):
         return source
     if leaves.is_too_wide(leaf) and not leaves.is_traced(source) and not leaves.is_traced(pick):
-        source = np.broadcast_to(np.asarray(source).astype(leaf.dtype), leaf.shape)
+        source = np.broadcast_to(leaves.on_host(source).astype(leaf.dtype), leaf.shape)
         return pick.put(leaf, pick.take(source)) if isinstance(pick, Region) else source.copy()
     leaf = jnp.asarray(leaf)
     source = source if leaves.is_key(leaf) else jnp.asarray(source).astype(leaf.dtype)

@@ -82,7 +82,7 @@ def _problem(leaf: Any, update: Any) -> str | None:
     if jnp.iscomplexobj(update) and not jnp.iscomplexobj(leaf):
         return "a real leaf cannot hold it; take its real part, or make the leaf complex"
     rounds = leaves.is_inexact_array_like(update) and not leaves.is_inexact_array_like(leaf)
-    if rounds and not leaves.is_traced(update) and np.any(np.asarray(update) % 1):
+    if rounds and not leaves.is_traced(update) and np.any(leaves.on_host(update) % 1):
         return "an integer cannot hold a fraction; make the leaf a float, or its update None"
     return None
 
@@ -94,7 +94,7 @@ def _add(leaf: Any, update: Any) -> ArrayLike:
     if leaves.is_number(leaf) and leaves.is_number(update):
         return type(leaf)(leaf + (update if isinstance(leaf, float | complex) else round(update)))
     if leaves.is_too_wide(leaf) and not traced:
-        update = np.asarray(update).astype(leaf.dtype)
+        update = leaves.on_host(update).astype(leaf.dtype)
         total = np.add(leaf, update, out=np.array(leaf), where=update != 0)
         return total if isinstance(leaf, np.ndarray) else total[()]
     return _add_arrays(leaf, update)

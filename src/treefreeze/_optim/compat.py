@@ -159,6 +159,8 @@ def _closures(
     inner: Any = ()
     if isinstance(value, tuple | list):
         inner = value
+    elif isinstance(owner := getattr(value, "__self__", value), optax.MultiSteps):
+        inner = [owner.inner_opt]
     elif "<locals>" in (name := getattr(value, "__qualname__", "")):
         variables = {}
         if str(value.__module__).startswith(packages) and inspect.isfunction(value):

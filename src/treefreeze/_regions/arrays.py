@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
-from treefreeze._tree.leaves import is_traced
+from treefreeze._tree.leaves import is_traced, on_devices
 from treefreeze._types import Operand
 
 
@@ -48,7 +48,7 @@ def sharded_like(model: Operand, array: Any) -> Operand:
         return array
     if is_traced(model):
         return jax.sharding.reshard(array, wanted.sharding)
-    return jax.device_put(array, model.sharding)
+    return on_devices(array, model.sharding)
 
 
 def mesh_sharding(array: object) -> Any:
@@ -69,7 +69,7 @@ def with_sharding(array: Operand, sharding: NamedSharding | None) -> Operand:
         return jax.sharding.reshard(array, sharding)
     if is_traced(array) and not sharding.mesh.explicit_axes:
         return lax.with_sharding_constraint(array, sharding)
-    return jax.device_put(array, sharding)
+    return on_devices(array, sharding)
 
 
 def as_vector(array: Operand) -> Shaped[Array, " n"]:

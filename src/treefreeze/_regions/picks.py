@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Integer
 
 from treefreeze._regions.grid import Grid
 from treefreeze._regions.region import Block, Points, Region
-from treefreeze._tree.leaves import committed_sharding, is_traced, on_host
+from treefreeze._tree.leaves import committed_sharding, is_traced, on_devices, on_host
 from treefreeze._types import Operand, Shape
 
 # The whole leaf, none of it, or a part.
@@ -164,7 +164,7 @@ def repack(
     _write(full, was_keys, on_host(old))
     for key in now_keys:
         full = full[key]
-    return jax.device_put(full, committed_sharding(new))
+    return on_devices(full, committed_sharding(new))
 
 
 def _write(array: np.ndarray, keys: Sequence[Any], values: np.ndarray) -> None:

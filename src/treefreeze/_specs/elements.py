@@ -15,7 +15,7 @@ from treefreeze._regions.picks import Draft
 from treefreeze._specs.predicates import call_on
 from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._tree.flatten import flatten
-from treefreeze._tree.leaves import broadcasts, describe, is_array, is_traced
+from treefreeze._tree.leaves import broadcasts, describe, is_array, is_traced, on_host
 from treefreeze._types import Shape
 
 
@@ -72,7 +72,7 @@ def _hashable(value: Any) -> Any:
 
 def _snapshot(value: Any) -> np.ndarray:
     """A copy that later changes to the caller's array cannot reach."""
-    array = np.array(value)
+    array = np.array(on_host(value))
     array.flags.writeable = False
     return array
 
@@ -135,7 +135,7 @@ class _ByMask(_Elements):
         found = (
             call_on(self, self.source, query, position) if callable(self.source) else self.source
         )
-        found: Any = found if is_traced(found) else np.asarray(found)
+        found: Any = found if is_traced(found) else on_host(found)
         if found.dtype != np.bool_:
             raise _DoesNotApply(
                 f"the mask, of shape {found.shape}, is {found.dtype} and must be boolean, "

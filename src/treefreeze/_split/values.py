@@ -237,7 +237,7 @@ def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = Tru
         whole = base if leaf.factoring and not merge else whole_leaf(leaf, base, values)
         # JAX trains a rounded copy of a float64 NumPy array, but the model keeps its dtype.
         if is_array(whole) and whole.dtype != leaf.dtype and not is_traced(whole):
-            return np.asarray(whole).astype(leaf.dtype)
+            return on_host(whole).astype(leaf.dtype)
         return whole
 
     return model_leaves(layout, arrays, build)

@@ -1,7 +1,6 @@
 """Taking a tree apart and putting it together again, with readable errors."""
 
 import dataclasses
-import enum
 import functools
 import itertools
 import operator
@@ -142,13 +141,13 @@ def _hashable_key(leaf: Any) -> Any:
 
 def may_change_in_place(leaf: Any) -> bool:
     """Whether a static leaf can change and still have the same key, as a mutable config can."""
-    if is_array_like(leaf) or isinstance(leaf, enum.Enum):
+    if is_array_like(leaf):
         return False
-    if _hashable_key(leaf) == id(leaf):
+    if dataclasses.is_dataclass(kind := type(leaf)) and not kind.__dataclass_params__.frozen:  # pyright: ignore[reportAttributeAccessIssue]
         return True
-    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-        return not leaf.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
-    return not callable(leaf) and bool(getattr(leaf, "__dict__", getattr(leaf, "__slots__", ())))
+    has_fields = getattr(leaf, "__dict__", getattr(leaf, "__slots__", None))
+    is_plain_object = kind.__hash__ is object.__hash__ and bool(has_fields) and not callable(leaf)
+    return is_plain_object or _hashable_key(leaf) == id(leaf)
 
 
 def is_own_key(leaf: Any) -> bool:

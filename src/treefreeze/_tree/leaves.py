@@ -119,7 +119,8 @@ def on_host(value: Any) -> np.ndarray:
     ):
         from jax.experimental.multihost_utils import process_allgather
 
-        return np.asarray(process_allgather(value, tiled=True))
+        with jax.ensure_compile_time_eval():  # The caller may be inside `jit`.
+            return np.asarray(process_allgather(value, tiled=True))
     return np.asarray(value)
 
 
