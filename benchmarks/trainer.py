@@ -148,13 +148,20 @@ def check_for_nan(batch):
         return carry
 
     trainer = tfz.Trainer(loss, model, OPTIMIZER)
-    times = side_by_side(ours=lambda: trainer.step(x, y), unchecked=by_hand, seconds=0.3)
-    report(f"10.5M elements, batch {batch}, beside no check", times, "ours", "unchecked", 1.1)
-    ours, theirs = (
-        lowered.compile().memory_analysis().temp_size_in_bytes / 1e6
-        for lowered in (trainer.lower(x, y), unchecked.lower(carry, x, y))
+    without = tfz.Trainer(loss, model, OPTIMIZER, check_finite=False)
+    times = side_by_side(
+        check=lambda: trainer.step(x, y),
+        no_check=lambda: without.step(x, y),
+        by_hand=by_hand,
+        seconds=0.3,
     )
-    print(f"  scratch memory: {ours:.0f} MB against {theirs:.0f} MB, for a model of 42 MB")
+    for name in "check", "no_check":
+        report(f"10.5M elements, batch {batch}, {name}", times, name, "by_hand", 1.1)
+    scratch = (
+        f"{lowered.compile().memory_analysis().temp_size_in_bytes / 1e6:.0f} MB"
+        for lowered in (trainer.lower(x, y), without.lower(x, y), unchecked.lower(carry, x, y))
+    )
+    print("  scratch memory: {} and {} against {}, for a model of 42 MB".format(*scratch))
 
 
 def reading():
@@ -192,7 +199,7 @@ def memory():
 
 if __name__ == "__main__":
     print_machine()
-    compare(frozen=0, target=8)
+    compare(frozen=0, target=9)
     compare(frozen=16, target=10)
     memory()
     shortcuts()

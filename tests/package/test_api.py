@@ -17,7 +17,7 @@ SIGNATURES = {
     "Packed": "(values)",
     "Trainer": (
         "(loss, model, optimizer, *, trainable=True, frozen=False, has_aux=False, state=None, "
-        "donate=True, trace=False, via=(), masters=True)"
+        "donate=True, trace=False, via=(), masters=True, check_finite=True)"
     ),
     "apply_updates": "(model, updates)",
     "assert_frozen": "(before, after, spec=True)",

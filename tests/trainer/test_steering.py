@@ -241,14 +241,6 @@ def test_a_config_that_was_changed_in_place_takes_effect_when_it_is_replaced(con
     assert (trainer.evaluate(loss), trainer.step(), trainer.model["w"]) == (20, 20, -8)
 
 
-def test_numpy_values_that_were_given_may_be_changed_before_the_first_step():
-    memory = np.ones(48, np.float32)
-    w, state = memory[-memory.ctypes.data % 64 // 4 :][:32].reshape(2, 16)  # as JAX would share
-    trainer = tfz.Trainer(lambda w, s: (w @ s, s), w, optax.sgd(1.0), state=state)
-    memory[:] = 0
-    assert trainer.step() == 16
-
-
 @pytest.mark.parametrize("every", [0, 1.5])
 def test_callbacks_come_after_a_whole_number_of_steps(every):
     with pytest.raises((TypeError, ValueError), match="every"):

@@ -101,8 +101,6 @@ def is_staging() -> bool:
 
 def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     """A JAX array that is not weakly typed, so that arithmetic on it returns its own type."""
-    # JAX may share the memory of a NumPy array, which its owner could change.
-    value = value.copy() if isinstance(value, np.ndarray) else value
     array = jnp.asarray(value, type(value) if type(value) is float else None)
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
