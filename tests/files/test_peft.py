@@ -9,7 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
+from adapters import (
+    BOTH_Q,
+    KEY,
+    Q0,
+    Q1,
+    ROWS,
+    TABLE,
+    factors,
+    gpt2,
+    llama,
+    lora,
+    merged,
+    moved,
+    normal,
+    product,
+    read,
+    write,
+)
 from exact import assert_close, assert_same_bits
 from flax import nnx
 from hypothesis import given
@@ -18,76 +35,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from strategies import examples
 
 import treefreeze as tfz
-
-KEY, ROOT = jax.random.key(0), "base_model.model."
-ROWS = "token_adapter.trainable_tokens_delta"
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
-def llama(layers=2, width=4, head=True):
-    shapes = {"model.embed_tokens.weight": (10, width), "model.norm.weight": (width,)}
-    shapes |= {"model.norm.bias": (width,), **({"lm_head.weight": (10, width)} if head else {})}
-    for i in range(layers):
-        own = {"q.weight": (width, width), "q.bias": (width,), "up.weight": (6, width)}
-        shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items()}
-    return {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
-
-
-def gpt2():
-    shapes = {"c_attn.weight": (4, 12), "c_attn.bias": (12,), "c_proj.weight": (4, 4)}
-    layer = {f"h.0.attn.{name}": normal(*shape) for name, shape in shapes.items()}
-    return {**layer, "lm_head.weight": normal(10, 4)}
-
-
-def lora(spec, rank=2, in_axis=-1, **options):
-    return tfz.low_rank(spec, rank, in_axis=in_axis, key=KEY, **options)
-
-
-def moved(model, trainable, via=()):
-    """A split as training leaves it."""
-    params, rest = tfz.split(model, trainable=trainable, via=via)
-    return jax.tree.map(lambda x: jnp.asarray(normal(*x.shape, seed=9) + np.array(x)), params), rest
-
-
-def read(folder):
-    tensors = safetensors.numpy.load_file(folder / "adapter_model.safetensors")
-    assert all(key.startswith(ROOT) for key in tensors)
-    config = json.loads((folder / "adapter_config.json").read_text("utf-8"))
-    return config, {key.removeprefix(ROOT): value for key, value in tensors.items()}
-
-
-def write(folder, tensors, **config):
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, **config}
-    (folder / "adapter_config.json").write_text(json.dumps(config), "utf-8")
-    tensors = {ROOT + key: np.ascontiguousarray(value) for key, value in tensors.items()}
-    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    return folder
-
-
-def factors(module, outputs=4, inputs=4, rank=2, embedding=False):
-    a, b = ("embedding_A", "embedding_B") if embedding else ("A.weight", "B.weight")
-    return {
-        f"{module}.lora_{a}": normal(rank, inputs, seed=1),
-        f"{module}.lora_{b}": normal(outputs, rank, seed=2),
-    }
-
-
-def product(tensors, module):
-    a, b = (tensors[key] for key in sorted(tensors) if key.startswith(f"{module}.lora_"))
-    return b @ a
-
-
-def merged(folder, model):
-    return tfz.combine(*tfz.load_peft(folder, model))
-
-
-Q0, Q1 = "model.layers.0.q", "model.layers.1.q"
-TABLE = "model.embed_tokens"
-BOTH_Q = {**factors(Q0), **factors(Q1)}
-
 
 # Saving
 
@@ -123,8 +70,14 @@ def test_unusual_ranks_and_alphas_are_saved_as_patterns(tmp_path):
     via = [lora("**.up", 2, alpha=4), lora(Q1, 3, alpha=0.5)]
     tfz.save_peft(tmp_path, *moved(llama(), ["**.up", f"{Q1}.weight"], via))
     config, _ = read(tmp_path)
-    assert (config["r"], config["rank_pattern"]) == (2, {r"^model\.layers\.1\.q": 3})
-    assert (config["lora_alpha"], config["alpha_pattern"]) == (4, {r"^model\.layers\.1\.q": 0.5})
+    assert (config["r"], config["rank_pattern"]) == (2, {Q1: 3})
+    assert (config["lora_alpha"], config["alpha_pattern"]) == (4, {Q1: 0.5})
+
+
+def test_a_pattern_is_anchored_only_if_its_name_ends_another(tmp_path):
+    model = {f"{name}.weight": normal(4, 4) for name in ("q", "a.q", "b.q")}
+    tfz.save_peft(tmp_path, *moved(model, True, [lora("q", alpha=5), lora("{a,b}.q")]))
+    assert read(tmp_path)[0]["alpha_pattern"] == {"^q": 5}
 
 
 def test_a_module_goes_whole_and_rows_go_as_tokens(tmp_path):
@@ -218,6 +171,19 @@ def test_what_peft_cannot_express_is_refused_by_name(tmp_path, model, trainable,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("trainable", "via", "kind"),
+    [
+        (f"{Q0}.weight", lora(Q0), "LowRank"),
+        (tfz.path(f"{Q0}.weight") & tfz.index[0], (), "Packed"),
+    ],
+)
+def test_a_split_of_params_is_refused(tmp_path, trainable, via, kind):
+    params, _ = tfz.split(llama(), trainable=trainable, via=via)
+    with pytest.raises(ValueError, match=f'(?s)"{Q0}.weight".*{kind}.*`via`'):
+        tfz.save_peft(tmp_path, *tfz.split(params))
+
+
 def test_wrong_arguments_leave_an_older_adapter_as_it_was(tmp_path):
     params, rest = moved(llama(), Q0, lora(Q0))
     tfz.save_peft(tmp_path, params, rest)
@@ -245,6 +211,7 @@ def test_wrong_arguments_leave_an_older_adapter_as_it_was(tmp_path):
         ({"use_rslora": True}, (6 / 2**0.5, 6 / 2**0.5)),
         ({"alpha_pattern": {"1.q": 1, "q": 4}}, (2, 0.5)),  # the first that matches
         ({"alpha_pattern": {"ayers.1.q": 1, "^layers.0.q": 1}}, (3, 3)),  # neither does
+        ({"init_lora_weights": "Gaussian"}, (3, 3)),
         ({"r": 5, "rank_pattern": {r"\d\.q": 2}}, (3, 3)),
         ({"lora_dropout": 0.1, "use_dora": False, "new": None, "loftq_config": {}}, (3, 3)),
     ],
@@ -273,11 +240,32 @@ def test_a_square_weight_is_refused_if_the_others_contradict_the_flag(tmp_path):
         tfz.load_peft(tmp_path, llama())
 
 
-def test_a_linear_layer_with_the_name_of_a_conv1d_is_not_transposed(tmp_path):
+def test_the_flag_does_not_transpose_a_linear_layer(tmp_path):
+    write(tmp_path, factors(Q0), fan_in_fan_out=True)
+    with pytest.raises(ValueError, match=r'q.weight" is square.*"fan_in_fan_out"'):
+        tfz.load_peft(tmp_path, llama())
+    model = {name: x for name, x in llama().items() if "bias" not in name}  # so not a Conv1D
+    expected = model[f"{Q0}.weight"] + 3 * product(BOTH_Q, Q0)
+    assert_close(merged(tmp_path, model)[f"{Q0}.weight"], expected)
+
+
+def test_a_square_linear_layer_is_saved_as_one_whichever_axis_was_its_input(tmp_path):
+    model, name = llama(), f"{Q0}.weight"
+    params, rest = moved(model, name, lora(name, in_axis=-2))
+    tfz.save_peft(tmp_path, params, rest)
+    config, tensors = read(tmp_path)
+    assert not config["fan_in_fan_out"]
+    assert_close(tfz.combine(params, rest)[name], model[name] + product(tensors, Q0))
+    assert_same_bits(tfz.load_peft(tmp_path, model)[0], params)
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_linear_layer_with_the_name_of_a_conv1d_is_not_transposed(tmp_path, flag):
     model, name = {name: x.T for name, x in gpt2().items()}, "h.0.attn.c_proj"
     tensors = factors(name)
     expected = model[f"{name}.weight"] + 3 * product(tensors, name)
-    assert_close(merged(write(tmp_path, tensors), model)[f"{name}.weight"], expected)
+    write(tmp_path, tensors, fan_in_fan_out=flag)
+    assert_close(merged(tmp_path, model)[f"{name}.weight"], expected)
 
 
 def test_modules_rows_and_biases_train_and_other_tensors_only_replace(tmp_path):
@@ -355,6 +343,7 @@ TOKEN_ROWS = {f"{TABLE}.{ROWS}": normal(1, 4)}
         (llama(), TOKEN_ROWS, {"trainable_token_indices": [10]}, r'tokens.weight".*row 10'),
         (llama(), TOKEN_ROWS, {"trainable_token_indices": [1, 2]}, r'tokens.weight".*lists 2'),
         (llama(), BOTH_Q, {"trainable_token_indices": [1]}, "has no rows"),
+        (llama(), BOTH_Q, {"lora_alpha": 3.3e38, "use_rslora": True}, r'0.q.weight".*overflow'),
         (llama(), BOTH_Q, {"r": 4}, r'0.q.weight".*rank 2.*says 4'),
         (llama(), {f"{Q0}.lora_A.weight": normal(2, 4)}, {}, r'0.q.weight".*not two factors'),
         (llama(), BOTH_Q | {f"{Q0}.lora_B.weight": normal(4)}, {}, "not two factors"),
@@ -386,9 +375,15 @@ def test_an_adapter_for_another_model_is_refused_by_name(tmp_path, model, tensor
         {"target_modules": ["q"], "layers_to_transform": 0},
         {"target_modules": ["q"], "exclude_modules": ["1.q"]},
         {"target_modules": r".*0\.q"},
+        {"target_modules": ["q"], "layers_to_transform": [0], "layers_pattern": "layers"},
+        {"target_modules": ["q", Q0], "layers_to_transform": [5]},  # a full name needs no layer
     ],
 )
-def test_layers_that_the_config_leaves_out_need_no_factors(tmp_path, config):
+def test_layers_that_the_config_leaves_out_get_no_factors(tmp_path, config):
+    tensors = BOTH_Q | {f"{Q1}.base_layer.bias": normal(4)}
+    with pytest.warns(UserWarning, match=f'does not target "{Q1}".*"target_modules"'):
+        _, rest = tfz.load_peft(write(tmp_path, tensors, bias="lora_only", **config), llama())
+    assert rest.trainable.paths == (f"{Q0}.weight",)
     _, rest = tfz.load_peft(write(tmp_path, factors(Q0), **config), llama())
     assert rest.trainable.paths == (f"{Q0}.weight",)
 
@@ -404,6 +399,9 @@ def test_layers_that_the_config_leaves_out_need_no_factors(tmp_path, config):
         ("r", "2"),
         ("r", None),
         ("lora_alpha", float("nan")),
+        ("lora_alpha", 1e200),
+        ("alpha_pattern", {"q": -(10**50)}),
+        ("layers_pattern", ["("]),
         ("use_rslora", "false"),
         ("bias", ["all"]),
         ("rank_pattern", {"(": 2}),
@@ -414,6 +412,18 @@ def test_layers_that_the_config_leaves_out_need_no_factors(tmp_path, config):
 def test_an_option_that_cannot_be_followed_is_refused_by_name(tmp_path, option, value):
     with pytest.raises(ValueError, match=f'adapter_config.json".*"{option}"'):
         tfz.load_peft(write(tmp_path, BOTH_Q, **{option: value}), llama())
+
+
+def test_an_adapter_whose_config_leaves_out_all_of_it_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=f'changes nothing.*"{Q0}"'):
+        tfz.load_peft(write(tmp_path, BOTH_Q, target_modules=["k"]), llama())
+
+
+def test_the_spare_copies_of_a_whole_module_are_skipped(tmp_path):
+    new, old = normal(10, 4, seed=7), normal(10, 4, seed=8)
+    keys = {"weight": new, "modules_to_save.weight": new, "original_module.weight": old}
+    write(tmp_path, {f"lm_head.{key}": x for key, x in keys.items()}, modules_to_save=["lm_head"])
+    assert_same_bits(jax.tree.leaves(tfz.load_peft(tmp_path, llama())[0]), [new])
 
 
 def test_a_config_from_a_windows_editor_loads_and_a_damaged_one_does_not(tmp_path):
@@ -464,6 +474,61 @@ def test_a_saved_adapter_loads_as_the_same_model(tmp_path_factory, layers, other
     )
     tfz.save_peft(folder, params, rest, prefix=prefix)
     assert_same_bits(merged(folder, model), tfz.combine(params, rest))
+
+
+def test_rename_gives_the_leaves_their_names_in_pytorch(tmp_path):
+    model = {"blocks/0/query": normal(6, 4), "out": normal(3, 6), "step": np.int32(0)}
+    rename = {"blocks/0/query": "layers.0.q.weight", "out": "head.weight"}.get
+    params, rest = moved(model, ["blocks", "out"], lora("blocks"))
+    tfz.save_peft(tmp_path, params, rest, prefix="model.", rename=rename)
+    assert read(tmp_path)[1].keys() == {*factors(Q0), "model.head.weight"}
+    assert_same_bits(tfz.load_peft(tmp_path, model, rename=rename)[0], params)
+    with pytest.raises(ValueError, match=r"(?s)not in the model.*`rename`"):
+        tfz.load_peft(tmp_path, model)
+    with pytest.raises(ValueError, match=r'"out".*`rename` gives it no name'):
+        tfz.save_peft(tmp_path, params, rest, rename={"blocks/0/query": "q.weight"}.get)
+    with pytest.raises(ValueError, match=r'turns both "blocks/0/query" and "out"'):
+        tfz.load_peft(tmp_path, model, rename=lambda name: "q.weight")
+
+
+def test_tensors_load_under_their_own_config_even_if_it_is_edited(tmp_path):
+    model, name, file = llama(), f"{Q0}.weight", tmp_path / "adapter_config.json"
+    older = [(write(tmp_path, factors(Q0)) / file.name).read_bytes()]
+    tfz.save_peft(tmp_path, *moved(model, name, lora(Q0, alpha=8)))
+    older.append(file.read_bytes())
+    tfz.save_peft(tmp_path, *moved(model, name, lora(Q0, alpha=2)))
+    config, tensors = read(tmp_path)
+    file.write_text(json.dumps(config | {"lora_alpha": 4}), "utf-8")
+    assert_close(merged(tmp_path, model)[name], model[name] + 2 * product(tensors, Q0))
+    for content in older:  # as a crash between the two renames leaves it
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match=r"(?s)from different saves.*Save the adapter again"):
+            tfz.load_peft(tmp_path, model)
+
+
+MOE = "model.layers.0.block_sparse_moe"
+EXPERTS = {f"{MOE}.experts.{i}.w{j}.weight": normal(4, 4) for i in "01" for j in "123"}
+MIXTRAL = EXPERTS | {f"{MOE}.gate.weight": normal(2, 4)}
+
+
+def test_experts_are_also_targeted_by_the_names_that_they_have_once_fused(tmp_path):
+    tfz.save_peft(tmp_path, *moved(MIXTRAL, True, lora(True)))
+    fused = {f"model.layers.0.mlp.{x}" for x in ("gate", "experts.w1", "experts.w2", "experts.w3")}
+    own = {name.removesuffix(".weight") for name in MIXTRAL}
+    assert set(read(tmp_path)[0]["target_modules"]) == own | fused
+
+
+@pytest.mark.parametrize(
+    ("spec", "via", "odd"),
+    [
+        ("**.experts.0", lora(True), "1.w1"),
+        ("**.{w1,w3}", lora(True), "0.w2"),
+        ("**.experts", [lora("**.{w1,w2}"), lora("**.w3", alpha=1)], "0.w3"),
+    ],
+)
+def test_saving_warns_of_experts_that_cannot_be_fused(tmp_path, spec, via, odd):
+    with pytest.warns(UserWarning, match=f'fuses experts: "{MOE}.experts.{odd}" lacks'):
+        tfz.save_peft(tmp_path, *moved(MIXTRAL, spec, via))
 
 
 def test_other_rules_are_saved_as_the_models_values(tmp_path):

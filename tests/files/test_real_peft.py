@@ -5,6 +5,8 @@ These need PyTorch, in an environment of their own: `pip install -e ".[test,peft
 
 import copy
 import importlib
+import json
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 import treefreeze as tfz
 
@@ -276,3 +279,292 @@ def test_variants_that_peft_writes_are_refused_by_name(peft, torch, tmp_path, op
     from_peft(peft, torch, model, tmp_path, r=2, target_modules=["c_fc"], **{option: value})
     with pytest.raises(ValueError, match=option):
         tfz.load_peft(tmp_path, as_dict(model))
+
+
+# Tiny random models, by their logits
+
+SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+TEXT = {**SIZES, "num_hidden_layers": 2, "vocab_size": 20, "pad_token_id": 0}
+LLAMA = {**TEXT, "num_key_value_heads": 2, "head_dim": 4}
+IMAGES = {**SIZES, "num_hidden_layers": 1, "image_size": 4, "patch_size": 2}
+QWEN = {**LLAMA, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
+T5 = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 12, "num_layers": 1, "num_heads": 2}
+STACKS = {"layers": 1, "attention_heads": 2, "ffn_dim": 12}
+BART = {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in STACKS.items()}
+MODELS = {
+    "llama": ("LlamaForCausalLM", LLAMA),
+    "tied llama": ("LlamaForCausalLM", {**LLAMA, "tie_word_embeddings": True}),
+    "starcoder": ("Starcoder2ForCausalLM", {**LLAMA, "bos_token_id": 0, "eos_token_id": 0}),
+    "bigcode": ("GPTBigCodeForCausalLM", {**TEXT, "bos_token_id": 0, "eos_token_id": 0}),
+    "neox": ("GPTNeoXForCausalLM", TEXT),
+    "classifier": ("BertForSequenceClassification", TEXT),
+    "bert": ("BertForMaskedLM", TEXT),
+    "roberta": ("RobertaForMaskedLM", TEXT),
+    "distilbert": ("DistilBertForMaskedLM", {**TEXT, "hidden_dim": 12}),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "flan": ("T5ForConditionalGeneration", T5),
+    "bart": (
+        "BartForConditionalGeneration",
+        {**BART, "vocab_size": 20, "d_model": 8, "scale_embedding": True},
+    ),
+    "mixtral": ("MixtralForCausalLM", {**LLAMA, "num_local_experts": 3}),
+    "qwen2": ("Qwen2MoeForCausalLM", {**QWEN, "shared_expert_intermediate_size": 6}),
+    "qwen3": ("Qwen3MoeForCausalLM", QWEN),
+    "vit": ("ViTForImageClassification", IMAGES),
+    "gemma": (
+        "Gemma3ForConditionalGeneration",
+        {"text_config": LLAMA, "vision_config": IMAGES, "mm_tokens_per_image": 4},
+    ),
+}
+
+
+class Tiny:
+    """A random model, and its checkpoint. Transformers itself runs the leaves that we make."""
+
+    def __init__(self, peft, torch, folder, name):
+        import transformers
+
+        self.peft, self.torch, self.folder = peft, torch, folder
+        kind, options = MODELS[name]
+        self.kind = getattr(transformers, kind)
+        torch.manual_seed(0)
+        model = self.kind(self.kind.config_class(**copy.deepcopy(options)))
+        for parameter in model.parameters():
+            parameter.data += 0.3 * torch.randn_like(parameter)
+        model.save_pretrained(folder / "base")
+        self.config, self.leaves = model.config, tfz.load(folder / "base")
+        if name == "flan":  # a T5 whose output layer is not tied
+            self.leaves["lm_head.weight"] = self.leaves["shared.weight"][::-1]
+        self.model = self.built(self.leaves)
+
+    def built(self, leaves):
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        self.config.save_pretrained(folder)
+        arrays = {name: np.array(leaf, order="C") for name, leaf in leaves.items()}
+        safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
+        return self.kind.from_pretrained(folder)
+
+    def logits(self, model):
+        tokens = self.torch.tensor([[3, 7, 19, 1, 12, 7, 5]])
+        inputs = {"input_ids": tokens}
+        if self.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens
+        if self.config.model_type == "vit":
+            inputs = {"pixel_values": self.torch.arange(48.0).reshape(1, 3, 4, 4).sin()}
+        with self.torch.no_grad():
+            return model.eval()(**inputs).logits.numpy()
+
+    def assert_agree(self, params, rest, folder):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Model has `tie_word|fan_in_fan_out is set")
+            theirs = self.logits(in_peft(self.peft, self.model, folder))
+        assert abs(theirs - self.logits(self.model)).max() > 1e-3
+        ours = self.logits(self.built(tfz.combine(params, rest)))
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+    def save(self, trainable, via=(), **options):
+        """Save a split that has moved, and hold PEFT and `load_peft` to it."""
+        params, rest = tfz.split(self.leaves, trainable=trainable, via=via)
+        random = np.random.default_rng(0)
+        params = jax.tree.map(lambda x: x + 0.3 * random.standard_normal(x.shape, "f"), params)
+        tfz.save_peft(folder := self.folder / "ours", params, rest, **options)
+        self.assert_agree(params, rest, folder)
+        self.assert_agree(*tfz.load_peft(folder, self.leaves, **options), folder)
+
+    def theirs(self, edits=(), **options):
+        """The folder of an adapter from PEFT, whose config has then had some edits."""
+        from_peft(self.peft, self.torch, self.model, folder := self.folder / "theirs", **options)
+        file = folder / "adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | dict(edits)), "utf-8")
+        return folder
+
+    def load(self, folder, **options):
+        params, rest = tfz.load_peft(folder, self.leaves, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
+            self.assert_agree(params, rest, folder)
+
+
+@pytest.fixture
+def tiny(peft, torch, tmp_path):
+    return lambda name: Tiny(peft, torch, tmp_path, name)
+
+
+def lora(spec, rank=2, in_axis=-1, **options):
+    return tfz.low_rank(spec, rank, in_axis=in_axis, key=KEY, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "tied llama"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [19, 21]},
+        {"target_modules": ["q_proj", "lm_head"]},
+    ],
+)
+def test_an_adapter_for_added_tokens_loads(tiny, name, options):
+    model = tiny(name)
+    model.model.resize_token_embeddings(22, mean_resizing=False)
+    folder = model.theirs(save=True, task_type="CAUSAL_LM", **options)
+    model.config.vocab_size, table = 22, model.leaves["model.embed_tokens.weight"]
+    for key in "lm_head.weight", "model.embed_tokens.weight":
+        model.leaves[key] = jnp.pad(model.leaves.get(key, table), [(0, 2), (0, 0)])
+    if name == "tied llama":
+        model.model.model.embed_tokens.weight.data[20:] = 0
+    model.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("classifier", {"target_modules": ["query"], "task_type": "SEQ_CLS", "bias": "all"}),
+        ("bert", {"target_modules": ["query"], "bias": "all"}),
+        ("roberta", {"target_modules": ["query"], "bias": "all", "save": True}),
+        ("bert", {"target_modules": ["query"], "trainable_token_indices": [7], "bias": "all"}),
+        ("t5", {"target_modules": ["q"], "trainable_token_indices": [7, 3]}),
+        ("bart", {"target_modules": ["fc1"], "trainable_token_indices": [7, 3], "save": True}),
+        ("llama", {"target_modules": ["q_proj"], "init_lora_weights": "Gaussian"}),
+    ],
+)
+def test_an_adapter_from_peft_has_its_logits(tiny, name, options):
+    model = tiny(name)
+    model.load(model.theirs(**options))
+
+
+@pytest.mark.parametrize(
+    ("name", "trainable", "via"),
+    [
+        *((name, "**.shared", ()) for name in ("t5", "bart", "flan")),
+        *((name, tfz.path("**.shared") & tfz.index[[7, 3]], ()) for name in ("t5", "bart")),
+        ("flan", "shared", lora("shared", in_axis=0)),
+        ("bert", "cls.predictions.bias", ()),
+        ("bert", "cls", ()),
+        ("bert", ["cls.predictions.bias", "**.word_embeddings"], ()),
+        ("roberta", ["lm_head.bias", "lm_head.dense.weight"], lora("lm_head.dense")),
+        ("distilbert", "vocab_projector", ()),
+        ("distilbert", ["vocab_projector", "**.word_embeddings"], ()),
+    ],
+)
+def test_a_tied_leaf_changes_at_each_of_its_places(tiny, name, trainable, via):
+    tiny(name).save(trainable, via)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_rows_reach_every_copy_of_a_shared_table(tiny, name):
+    model = tiny(name)
+    model.leaves = as_dict(model.model)
+    folder = model.theirs(target_modules=["q", "fc1"], trainable_token_indices=[7, 3])
+    params, rest = tfz.load_peft(folder, model.leaves)
+    model.assert_agree(params, rest, folder)
+    tfz.save_peft(folder, params, rest)
+    model.assert_agree(params, rest, folder)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "flan"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["shared"]},
+        {"target_modules": ["q", "fc1"], "modules_to_save": ["shared"]},
+    ],
+)
+def test_a_change_to_a_shared_table_that_peft_never_reads_is_refused(tiny, name, options):
+    model = tiny(name)
+    with pytest.raises(ValueError, match=r'shared.weight", which has no effect in PEFT'):
+        tfz.load_peft(model.theirs(**options), model.leaves)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "others"),
+    [
+        ("mixtral", "**.experts", False),
+        ("mixtral", "**.block_sparse_moe", "**.self_attn"),
+        ("mixtral", "model.layers.1.**.{w2,gate}", False),
+        ("qwen3", "**.experts", "**.self_attn"),
+        ("qwen3", "model.layers.0.mlp.experts", False),
+        ("qwen2", "**.experts", False),
+        ("qwen2", "**.mlp", False),
+        ("qwen2", "**.shared_expert", False),
+    ],
+)
+def test_peft_runs_our_factors_for_experts(tiny, name, spec, others):
+    attention = tfz.path(others) & "**.*_proj.weight" if others else False
+    via = [lora(spec, alpha=3), *([lora(attention, 3, alpha=1)] if others else [])]
+    tiny(name).save(tfz.path(spec) | attention, via)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": r".*\.1\..*[qv]_proj"},
+        {"exclude_modules": ["0.self_attn.v_proj"]},
+        {"exclude_modules": ".*q_proj"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [1], "layers_pattern": ["h", "layers"]},
+        {
+            "layers_to_transform": [1],
+            "target_modules": ["q_proj", "model.layers.0.self_attn.v_proj"],
+        },
+    ],
+)
+def test_factors_that_the_config_leaves_out_are_left_out(tiny, edits):
+    model = tiny("starcoder")
+    folder = model.theirs(edits, target_modules=["q_proj", "v_proj"], bias="lora_only")
+    with pytest.warns(UserWarning, match="does not target"):
+        model.load(folder)
+
+
+@pytest.mark.parametrize(("name", "target"), [("llama", "q_proj"), ("bigcode", "attn.c_proj")])
+def test_a_square_linear_layer_is_never_transposed(tiny, name, target):
+    model = tiny(name)
+    model.load(model.theirs({"fan_in_fan_out": True}, target_modules=[target]))
+    model.save(f"**.{target}.weight", lora(f"**.{target}", in_axis=-2))
+
+
+def replacing(*pairs):
+    def rename(name):
+        for old, new in pairs:
+            name = name.replace(old, new)
+        return name
+
+    return rename
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "rename"),
+    [
+        ("neox", "embed_out", "lm_head", replacing(("embed_out", "lm_head"))),
+        (
+            "vit",
+            "**.query.weight",
+            "q_proj",
+            replacing(("encoder.layer", "layers"), ("attention.query", "q_proj")),
+        ),
+        (
+            "gemma",
+            "language_model.**.up_proj",
+            "up_proj",
+            replacing(("language_model.model", "model.language_model")),
+        ),
+    ],
+)
+def test_rename_serves_the_models_that_transformers_renames(tiny, name, ours, theirs, rename):
+    model = tiny(name)
+    model.save(ours, lora(ours), rename=rename)
+    model.save(ours, rename=rename)
+    model.load(model.theirs(target_modules=[theirs]), rename=rename)
+
+
+def test_peft_finds_the_rank_and_alpha_of_each_module(tiny):
+    odd = "model.layers.1.mlp.up_proj"
+    via = [lora("**.self_attn"), lora(odd, 3, alpha=7)]
+    tiny("llama").save(["**.self_attn", odd], via)
+
+
+def test_a_checkpoint_without_its_tied_head_warns(tiny, tmp_path):
+    model = tiny("tied llama")
+    with pytest.warns(UserWarning, match='lacks "lm_head.weight"'):
+        tfz.load(tmp_path / "base", as_dict(model.model))

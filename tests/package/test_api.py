@@ -42,7 +42,7 @@ SIGNATURES = {
     "filter_value_and_grad": DERIVATIVE,
     "instance": "(*types, optional=False)",
     "leaf": "(predicate)",
-    "load_peft": "(folder, model)",
+    "load_peft": "(folder, model, *, rename=None)",
     "load": (
         "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None)"
     ),
@@ -53,7 +53,7 @@ SIGNATURES = {
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
-    "save_peft": "(folder, params, rest, *, prefix='', embeddings=False)",
+    "save_peft": "(folder, params, rest, *, prefix='', embeddings=False, rename=None)",
     "save": "(file, tree, spec=is_array_like, *, metadata=None)",
     "select": "(tree, spec)",
     "soft_add": (

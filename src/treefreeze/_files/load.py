@@ -84,6 +84,7 @@ def load(
         `like` with the stored values put in. Each leaf stays a NumPy array, a Python number, or a
         JAX array with its sharding, and one that is not loaded is the same object. Without
         `like`, a dict of JAX arrays by name; a dtype that JAX would round stays a NumPy array.
+        A warning names any leaf that a file from another tool seems to leave out as tied.
 
     Raises:
         ValueError: The file is damaged, or does not fit. The message lists each misfit.
@@ -130,6 +131,11 @@ def load(
         heading = f"{quoted(str(file))} does not fit this {type(like).__name__}:"
         advice = functools.partial(_remedies, outline)
         result = fill(outline.leaves, reads, heading, advice, problems)
+        # Whoever skips such a tensor with `rename` knows that its leaf stays as it is.
+        if not any(map(names.is_often_tied, set(source.names) - set(stored_as.values()))):
+            tied = [name for name in wanted if names.is_often_tied(stored_as[name])]
+            foreign = [wanted[name][0] for name in tied if source[stored_as[name]].is_foreign]
+            _warn_of_ties(file, outline, foreign, reads, picks)
     if source.names and not any(matches.values()):
         remedy = names.renaming_advice(outline, matches) or "To match them, pass `rename`."
         shown = quoted_list(source.names, 3)
@@ -162,6 +168,28 @@ def _check_whole(file: archive.File, outline: Outline, reads: Reads, picks: Sequ
             f"Only some elements of {listed([quoted(outline.names[p]) for p in partial])} are in "
             f"{quoted(str(file))}, or in `only`.\n  Pass a tree with the others as `like`."
         )
+
+
+def _warn_of_ties(
+    file: archive.File, outline: Outline, tables: list[int], reads: Reads, picks: Sequence[Pick]
+) -> None:
+    """Name the leaves that the file may lack only because they are tied to one of its `tables`."""
+    for table in tables:
+        shape = outline.shapes[table]
+        missing = [
+            name
+            for position, name in enumerate(outline.names)
+            if outline.shapes[position] in (shape, shape[::-1])
+            and picks[position] is not False
+            and outline.first(position) not in reads
+        ]
+        if missing:
+            warn(
+                f"{quoted(str(file))} lacks {quoted_list(missing)}, left as in the tree. A "
+                "checkpoint stores tied weights once, and the shape is that of "
+                f"{quoted(outline.names[table])}. If they are tied, copy that leaf after loading. "
+                f"To do so without this warning, pass only=~path({quoted(missing[0])})."
+            )
 
 
 def _remedies(outline: Outline, misfits: list[tuple[int, PendingRead]]) -> list[str]:

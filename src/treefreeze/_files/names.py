@@ -12,6 +12,15 @@ from treefreeze._tree.outline import Outline, segments
 
 Matches = dict[str, list[int]]
 
+# What PyTorch models tie: a token table, an output layer, and the bias of BERT's.
+_OFTEN_TIED = re.compile(
+    r"(^|\.)((\w*emb\w*|wte|shared|lm_head)\.weight|(predictions|lm_head)\.bias)$"
+)
+
+
+def is_often_tied(stored: str) -> bool:
+    return bool(_OFTEN_TIED.search(stored))
+
 
 def file_names(outline: Outline) -> list[str]:
     """A different name for each leaf: its own, or if two share that, its keys spelt out."""

@@ -25,6 +25,10 @@ class Stored(NamedTuple):
     entry: str
     region: Region | None
 
+    @property
+    def is_foreign(self) -> bool:
+        return not any(key.startswith("treefreeze.") for key in self.file.metadata)
+
     def peek(self) -> Any:
         return self.file.peek(self.entry)
 

@@ -1,28 +1,30 @@
 """An adapter's `adapter_config.json`."""
 
-import collections
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from treefreeze._errors import listed, printable, quoted
 from treefreeze._files.sources import without_repeats
-from treefreeze._peft.modules import endings, is_inside
+from treefreeze._peft.modules import endings, is_head, is_inside, is_token_table
 
 CONFIG = "adapter_config.json"
-# PEFT refuses a LoRA config without targets, unless it has this for them.
-_NO_TARGETS = "dummy-target-modules"
+# The tensors repeat this option's value, to show which config they were saved with. PEFT warns of
+# an option that it does not know, but keeps this one, and reads it only for Megatron's layers.
+STAMP = "megatron_core"
 # The other ways to start the factors also change the base weights, which are not in the file.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 # These do not change what a stored adapter computes, or do so only through another option.
 _IGNORED = {
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config"),
-    *("inference_mode", "lora_dropout", "ensure_weight_tying", "layers_pattern"),
+    *("inference_mode", "lora_dropout", "qalora_group_size"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
-    *("megatron_core", "qalora_group_size"),
 }
 _MERGE = "merge it with PEFT's merge_and_unload, save that model, and read it with `load`"
 
@@ -36,7 +38,7 @@ def _is_rank(value: Any) -> bool:
 
 
 def _is_alpha(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e300
+    return type(value) in (int, float) and abs(value) < float(np.finfo(np.float32).max)
 
 
 def _is_regex(value: object) -> bool:
@@ -67,9 +69,13 @@ _MODULES = [], "a list of names or a regular expression", lambda x: _is_names(x)
 # For each option that is read: PEFT's default, what it may be, and the test of that.
 _OPTIONS: dict[str, tuple[Any, str, Callable[[Any], bool]]] = {
     "r": (8, "a positive integer", _is_rank),
-    "lora_alpha": (8, "a number", _is_alpha),
+    "lora_alpha": (8, "a number that fits float32", _is_alpha),
     "rank_pattern": ({}, "ranks by regular expression", lambda x: _is_table(x, _is_rank)),
-    "alpha_pattern": ({}, "numbers by regular expression", lambda x: _is_table(x, _is_alpha)),
+    "alpha_pattern": (
+        {},
+        "float32 numbers by regular expression",
+        lambda x: _is_table(x, _is_alpha),
+    ),
     "use_rslora": _FLAG,
     "fan_in_fan_out": _FLAG,
     "bias": ("none", '"none", "all" or "lora_only"', lambda x: x in ("none", "all", "lora_only")),
@@ -77,6 +83,8 @@ _OPTIONS: dict[str, tuple[Any, str, Callable[[Any], bool]]] = {
     "exclude_modules": _MODULES,
     "modules_to_save": ([], "a list of names", _is_names),
     "layers_to_transform": ([], "layer numbers", lambda x: _is_index(x) or _is_list(x, _is_index)),
+    "layers_pattern": ([], "names of lists", lambda x: _is_regex(x) or _is_list(x, _is_regex)),
+    "ensure_weight_tying": _FLAG,
     "trainable_token_indices": (
         {},
         "a list of distinct row numbers, or such lists by module",
@@ -84,6 +92,7 @@ _OPTIONS: dict[str, tuple[Any, str, Callable[[Any], bool]]] = {
     ),
     "init_lora_weights": (True, "true, false or a name", lambda x: isinstance(x, bool | str)),
     "task_type": ("", "a name", lambda x: isinstance(x, str)),
+    STAMP: ("", "a name", lambda x: isinstance(x, str)),
 }
 
 
@@ -115,7 +124,8 @@ class Config:
             if not fits(value):
                 raise ValueError(f'In {subject}, "{key}" must be {wanted}, not {_shown(value)}.')
             self._options[key] = value
-        if isinstance(start := self["init_lora_weights"], str) and start not in _PLAIN_STARTS:
+        start = self["init_lora_weights"]
+        if isinstance(start, str) and start.lower() not in _PLAIN_STARTS:
             raise ValueError(
                 f'{subject} has "init_lora_weights": {_shown(start)}, so the adapter belongs to '
                 "base weights that PEFT changed.\n  Save it again with PEFT's "
@@ -144,15 +154,28 @@ class Config:
         """Whether the module trains in full."""
         return any(is_inside(module, name) for name in self["modules_to_save"])
 
-    def targets(self, module: str) -> bool:
-        """Whether the module is sure to have factors."""
+    def targets(self, module: str) -> bool | None:
+        """Whether PEFT gives the module factors. `None` if that depends on the model's classes."""
+        names, weight = self["target_modules"], f"{module}.weight"
         if self.saves(module) or _is_among(module, self["exclude_modules"]):
             return False
-        layers = self["layers_to_transform"]
-        numbers = {int(part) for part in module.split(".") if part.isdecimal()}
-        chosen = {layers} if isinstance(layers, int) else set(layers)
-        in_layers = not chosen or bool(numbers and numbers <= chosen)
-        return in_layers and _is_among(module, self["target_modules"])
+        if not names or (isinstance(names, str) and names.lower() == "all-linear"):
+            return None
+        if not _is_among(module, names):
+            is_tied = self["ensure_weight_tying"] and (is_head(weight) or is_token_table(weight))
+            return None if is_tied else False
+        return isinstance(names, str) or module in names or self._is_in_layers(module)
+
+    def _is_in_layers(self, module: str) -> bool:
+        layers, lists = self["layers_to_transform"], self["layers_pattern"]
+        if layers == []:
+            return True
+        lists = [lists] if lists and isinstance(lists, str) else lists
+        for start in [rf"(?:^|.*?\.){name}" for name in lists] or [r".*?\.[^.]*"]:
+            if match := re.match(rf"{start}\.(?P<layer>\d+)\.", module):
+                number = int(match["layer"] or -1)  # a pattern with a "|" can match without it
+                return number in (layers if isinstance(layers, list) else [layers])
+        return False
 
     def tokens(self, module: str) -> list[int]:
         """The rows of a module that train, in the order in which they are stored."""
@@ -178,23 +201,7 @@ def _is_among(module: str, names: str | list[str]) -> bool:
     return any(name in names for name in endings(module))
 
 
-def target_options(
-    targets: Mapping[str, tuple[int, float]], modules: Collection[str]
-) -> dict[str, Any]:
-    """The options that give just these of a model's modules factors, by `(rank, alpha)`."""
-    if not targets:
-        return {"target_modules": _NO_TARGETS}
-    names: Any = list(targets)
-    if any(name in targets for other in set(modules) - set(names) for name in endings(other)):
-        names = "|".join(map(re.escape, names))
-    options = {"target_modules": names}
-    for key, pattern, which in ("r", "rank_pattern", 0), ("lora_alpha", "alpha_pattern", 1):
-        values = {name: _plain(pair[which]) for name, pair in targets.items()}
-        [(usual, _)] = collections.Counter(values.values()).most_common(1)
-        options[key] = usual
-        options[pattern] = {f"^{re.escape(name)}": x for name, x in values.items() if x != usual}
-    return options
-
-
-def _plain(number: int | float) -> int | float:
-    return int(number) if number == int(number) else number
+def stamped(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with a checksum of them under `STAMP`. It stays when they are edited by hand."""
+    checksum = zlib.crc32(json.dumps(options, sort_keys=True).encode())
+    return options | {STAMP: f"treefreeze-{checksum:08x}"}

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import errno
 import functools
-import math
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,184 +15,38 @@ import numpy as np
 from treefreeze._errors import listed, quoted, quoted_list, warn
 from treefreeze._files import archive
 from treefreeze._files.filling import PendingRead, does_not_fit, fill, first_lines
-from treefreeze._peft import modules
-from treefreeze._peft.config import CONFIG, Config
-from treefreeze._peft.modules import WEIGHTS, dotted, module_of, prefixes
+from treefreeze._peft import axes, modules, ties
+from treefreeze._peft.changes import Change, Misfit, Tensors, change_of
+from treefreeze._peft.config import CONFIG, STAMP, Config
+from treefreeze._peft.modules import WEIGHTS, Rename, module_of, prefixes
 from treefreeze._regions.grid import Grid
 from treefreeze._rules.low_rank import low_rank
 from treefreeze._rules.tied import tied
 from treefreeze._specs.selection import selection_of
 from treefreeze._split.split import Rest, layout_of, split
-from treefreeze._tree.leaves import describe, is_inexact_array, is_numeric, shape_of
+from treefreeze._tree.leaves import is_inexact_array, is_numeric
 from treefreeze._tree.outline import Outline
 from treefreeze._types import PyTree
-
-# A leaf's stored tensors, by their roles.
-Tensors = Mapping[str, Any]
 
 _SAME_DTYPE = "Give each leaf the dtype that it has in PyTorch."
 
 
-class Misfit(Exception):
-    """The adapter does not fit a leaf. The text is a sentence that names it."""
-
-
-class Factors(NamedTuple):
-    down: np.ndarray
-    up: np.ndarray
-    in_axes: tuple[int, ...]
-    alpha: float
-
-    def by_rows(self) -> tuple[np.ndarray, ...]:
-        """The factors in a form that is equal for an embedding and a layer tied to it."""
-        pair = (self.down, self.up) if self.in_axes == (0,) else (self.up.T, self.down.T)
-        return (*pair, np.array(self.alpha))
-
-
-class Rows(NamedTuple):
-    """Ascending indices, and the values that belong there."""
-
-    indices: np.ndarray
-    values: np.ndarray
-
-
-@dataclasses.dataclass
-class Change:
-    """What becomes of one leaf.
-
-    Attributes:
-        value: What replaces it, if anything.
-        trains: Whether all of `value` trains.
-        factors: Its low-rank part.
-        rows: Its trained rows.
-    """
-
-    value: Any = None
-    trains: bool = False
-    factors: Factors | None = None
-    rows: Rows | None = None
-
-    def agrees_with(self, other: Any) -> bool:
-        """Whether two changes to a shared array agree. Only one needs rows or frozen values."""
-        if (self.factors is None) != (other.factors is None):
-            return False
-        in_both = self.value is not None and other.value is not None
-        pairs = [(self.value, other.value)] if in_both or self.trains or other.trains else []
-        if self.factors:
-            pairs += zip(self.factors.by_rows(), other.factors.by_rows(), strict=True)
-        if self.rows and other.rows:
-            pairs += zip(self.rows, other.rows, strict=True)
-        return all(modules.same_values(*pair) for pair in pairs)
-
-
-def change_of(
-    name: str, tensors: Tensors, leaf: Any, config: Config, inputs_first: bool | None
-) -> Change:
-    """What the tensors stored for `name` do to `leaf`.
-
-    Args:
-        name: The leaf's name in the adapter.
-        tensors: What is stored for it.
-        leaf: The model's leaf.
-        config: The adapter's options.
-        inputs_first: Whether the leaf, if square, is `(inputs, outputs)`. `None` if unknown.
-    """
-    change, module = Change(tensors.get("")), module_of(name)
-    if change.value is not None:
-        if shape_of(change.value) != shape_of(leaf):
-            raise Misfit(_sizes(name, f"has {describe(change.value)}", leaf))
-        is_bias = name.rpartition(".")[2] == "bias" and config["bias"] != "none"
-        change.trains = is_bias or config.saves(module)
-    if not (roles := tuple(sorted(tensors.keys() - {""}))):
-        return change
-    if not is_inexact_array(leaf) or not all(is_inexact_array(tensors[role]) for role in roles):
-        found = ", ".join(describe(tensors[role]) for role in roles)
-        raise Misfit(f"{_sizes(name, f'has {found}', leaf)} Both must be floating point.")
-    change.trains = False
-    if roles == (modules.ROWS,):
-        change.rows = _rows(name, tensors[modules.ROWS], leaf, config.tokens(module))
-    elif roles in (modules.LINEAR_FACTORS, modules.EMBEDDING_FACTORS):
-        a, b = (tensors[role] for role in roles)
-        in_axes = _in_axes(name, a, b, leaf, roles == modules.EMBEDDING_FACTORS, inputs_first)
-        if len(a) != (rank := config.rank(module)):
-            raise Misfit(
-                f"{quoted(name)}: its factors have rank {len(a)}, but {CONFIG} says {rank}."
-            )
-        down, up = a.reshape(rank, -1).T, b.reshape(-1, rank).T
-        change.factors = Factors(down, up, in_axes, config.alpha(module))
-    else:
-        raise Misfit(f"{quoted(name)}: the adapter has {' and '.join(roles)}, not two factors.")
-    return change
-
-
-def _sizes(name: str, clause: str, leaf: Any) -> str:
-    return f"{quoted(name)}: the adapter {clause}, the model has {describe(leaf)}."
-
-
-def _rows(name: str, values: np.ndarray, leaf: Any, tokens: list[int]) -> Rows:
-    if values.ndim != 2 or len(values) != len(tokens) or not tokens:
-        raise Misfit(
-            f"{quoted(name)}: its rows are {describe(values)}, but {CONFIG} lists {len(tokens)} in "
-            '"trainable_token_indices".'
-        )
-    if leaf.shape[1:] != values.shape[1:] or max(tokens) >= leaf.shape[0]:
-        raise Misfit(_sizes(name, f"has row {max(tokens)} of width {values.shape[1]}", leaf))
-    order = np.argsort(tokens)
-    return Rows(np.array(tokens)[order], values[order])
-
-
-def _in_axes(
-    name: str, a: np.ndarray, b: np.ndarray, leaf: Any, is_table: bool, inputs_first: bool | None
-) -> tuple[int, ...]:
-    if not (a.ndim == b.ndim >= 2 and len(a) == b.shape[1] and math.prod(b.shape[2:]) == 1):
-        raise Misfit(f"{quoted(name)}: {describe(a)} and {describe(b)} are not two factors.")
-    shape = (len(b), *a.shape[1:])
-    fits = leaf.shape == shape and not is_table
-    fits_transposed = a.ndim == 2 and leaf.shape == shape[::-1]
-    if not (fits or fits_transposed):
-        shape = shape[::-1] if is_table or (inputs_first and a.ndim == 2) else shape
-        raise Misfit(_sizes(name, f"is for a weight of shape {shape}", leaf))
-    if fits and fits_transposed and inputs_first is None:
-        raise Misfit(
-            f"{quoted(name)} is square, so either axis may be its input, and the shapes of the "
-            f'other layers contradict "fan_in_fan_out" in {CONFIG}. Set that to true if the '
-            "weights are (inputs, outputs), and to false if they are (outputs, inputs)."
-        )
-    return (0,) if fits_transposed and (inputs_first or not fits) else tuple(range(1, a.ndim))
-
-
-def orientations(
-    stored: Mapping[str, Tensors], leaves: Mapping[str, Any], flag: bool
-) -> dict[str, bool | None]:
-    """For each linear layer with factors, whether its weight is `(inputs, outputs)`.
-
-    PEFT goes by each layer's class, and leaves in `flag` what it found for the last. So the flag
-    is wrong for some layers of an adapter that has both GPT-2's own and others, such as its head.
-    """
-    a, b = modules.LINEAR_FACTORS
-    layers = {name: own for name, own in stored.items() if a in own and b in own and name in leaves}
-    named = set(filter(modules.may_be_conv1d, layers))
-    result: dict[str, Any] = dict.fromkeys(layers, flag and not named)
-    result |= dict.fromkeys(named, flag or modules.has_conv1d(leaves))
-    for name, own in layers.items():
-        shape = own[b].shape[:1] + own[a].shape[1:]
-        other = shape if result[name] else shape[::-1]
-        if len(set(shape)) == len(shape) == 2 and shape_of(leaves[name]) == other:
-            return dict.fromkeys(layers)
-    return result
-
-
-def load_peft(folder: archive.File, model: PyTree) -> tuple[PyTree, Rest]:
+def load_peft(
+    folder: archive.File, model: PyTree, *, rename: Rename | None = None
+) -> tuple[PyTree, Rest]:
     """Read a LoRA adapter from Hugging Face PEFT, as a split of a model. It needs no PyTorch.
 
     What trains is what trained there: the factors, `modules_to_save`, `trainable_token_indices`
-    and any biases. `lora_dropout` is not applied.
+    and any biases. `lora_dropout` is not applied. As in PEFT, factors for a module that the
+    config does not target are left out; a warning names them.
 
     Args:
         folder: A local folder with `adapter_config.json` and `adapter_model.safetensors`, as
             PEFT's `save_pretrained` and `save_peft` write them.
         model: The base model, which is not changed. Its leaves have the names and shapes that
             they have in PyTorch; all of the names may differ by one prefix, such as `transformer.`.
+        rename: A function from each leaf's name to the one that it has in the adapter, or to
+            `None` to leave it as it is. It is the same function as for `save_peft`.
 
     Returns:
         `(params, rest)`, as from `split`. Use them with `combined`, or merge them with `combine`.
@@ -213,14 +67,11 @@ def load_peft(folder: archive.File, model: PyTree) -> tuple[PyTree, Rest]:
     _check_folder(path)
     config, outline = Config(path / CONFIG), Outline(model)
     entries, metadata = archive.read(path / WEIGHTS)
-    recorded = archive.json_object(path / WEIGHTS, metadata, modules.INPUTS_FIRST)
-    stored: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for key in sorted(entries):
-        name, role = modules.split_key(key)
-        stored[name][role] = entries[key]
-    if not stored:
+    if not entries:
         raise archive.damaged(path / WEIGHTS, "it holds no tensors")
-    fitting = _Matching(outline, config, stored, recorded)
+    record = _record(path, metadata, config)
+    names = modules.peft_names(outline.names, rename)
+    fitting = _Matching(outline, names, config, _by_leaf(entries, config, path), record)
     heading = f"The adapter in {quoted(str(folder))} does not fit this {type(model).__name__}:"
     if fitting.problems:
         raise does_not_fit(heading, fitting.problems)
@@ -241,6 +92,58 @@ def _check_folder(path: Path) -> None:
             raise FileNotFoundError(errno.ENOENT, problem, str(path / name))
 
 
+class _Record(NamedTuple):
+    """What `save_peft` notes beside the tensors. Other adapters have none of it.
+
+    Attributes:
+        inputs_first: By module, whether its weight is `(inputs, outputs)`.
+        swapped: The modules whose factors trained with the other axis as their input.
+        is_early: Whether a release wrote it that stored a `shared` table under that name alone.
+    """
+
+    inputs_first: dict[str, Any]
+    swapped: list[str]
+    is_early: bool
+
+
+def _record(path: Path, metadata: Mapping[str, str], config: Config) -> _Record:
+    inputs_first, record = (
+        archive.json_object(path / WEIGHTS, metadata, key)
+        for key in (modules.INPUTS_FIRST, modules.RECORD)
+    )
+    if record and record.get("stamp") != config[STAMP]:
+        raise ValueError(
+            f"In {quoted(str(path))}, {WEIGHTS} and {CONFIG} are from different saves, as after a "
+            "crash between the two.\n  Save the adapter again. If you wrote this config for these "
+            f'tensors, set "{STAMP}": {json.dumps(record.get("stamp"))} in it.'
+        )
+    is_early = modules.INPUTS_FIRST in metadata and not record
+    return _Record(inputs_first, record.get("swapped", []), is_early)
+
+
+def _by_leaf(entries: Mapping[str, Any], config: Config, path: Path) -> dict[str, Tensors]:
+    """The tensors that PEFT would use, by the name of their leaf."""
+    stored: dict[str, Any] = collections.defaultdict(dict)
+    unused = set()
+    for key in sorted(key for key in entries if not modules.is_spare(key)):
+        name, role = modules.split_key(key)
+        is_lora = role.startswith("lora_") or (".base_layer." in key and "token_adapter" not in key)
+        if is_lora and config.targets(module_of(name)) is False:
+            unused.add(module_of(name))
+        else:
+            stored[name][role] = entries[key]
+    if unused:
+        message = (
+            f"{quoted(str(path / CONFIG))} does not target {quoted_list(sorted(unused), 3)}, so "
+            'their factors are left out, as in PEFT. To apply them, change "target_modules", '
+            '"exclude_modules", "layers_to_transform" or "modules_to_save".'
+        )
+        if not stored:
+            raise ValueError(f"The adapter changes nothing. {message}")
+        warn(message)
+    return dict(stored)
+
+
 class _Matching:
     """An adapter's tensors, matched with the leaves of a model.
 
@@ -250,29 +153,41 @@ class _Matching:
     """
 
     def __init__(
-        self, outline: Outline, config: Config, stored: dict[str, Any], recorded: dict[str, Any]
+        self,
+        outline: Outline,
+        names: list[str],
+        config: Config,
+        stored: dict[str, Tensors],
+        record: _Record,
     ) -> None:
         self.changes: dict[int, Change] = {}
         self.problems: list[str] = []
-        self._outline, self._config, self._stored = outline, config, stored
-        self._names = [dotted(name) for name in outline.names]
-        self._positions = {n: p for p, n in enumerate(self._names) if is_numeric(outline.leaves[p])}
+        self._outline, self._names, self._config, self._stored = outline, names, config, stored
+        self._positions = {n: p for p, n in enumerate(names) if n and is_numeric(outline.leaves[p])}
+        if not record.is_early:
+            left_out = ties.left_out(self._positions)
+            self._positions |= {place: self._positions[name] for place, name in left_out.items()}
         self._leaves = {name: outline.leaves[p] for name, p in self._positions.items()}
+        self._places = collections.defaultdict(list)
+        for name in self._positions:
+            self._places[self._first(name)].append(name)
         self._prefixes = prefixes(stored, self._positions)
 
         found = {name: self._prefixes.in_model(name, self._positions) for name in stored}
-        tables = list(filter(modules.is_token_table, self._positions))
+        tables = {self._first(n): n for n in self._positions if modules.is_token_table(n)}
         self._has_head = any(map(modules.is_head, self._positions))
         if len(tables) == 1 and not self._has_head:
             # A checkpoint leaves out an output layer that is tied to the embedding.
-            found |= dict.fromkeys(filter(modules.is_head, stored), tables[0])
+            found |= dict.fromkeys(filter(modules.is_head, stored), *tables.values())
         self._found = {name: leaf for name, leaf in found.items() if leaf}
         self._check_names()
-        places = self._read(recorded)
+        places = self._read(record)
         if not self.problems:
             self._check_nothing_is_missing()
             for first, own in places.items():
                 self._merge(first, own)
+            for name in self._found.values():
+                self._check_readers(name, record.is_early)
 
     def _first(self, name: str) -> int:
         return self._outline.first(self._positions[name])
@@ -287,27 +202,35 @@ class _Matching:
             self.problems += [
                 f"In the adapter, but not in the model: {listed(unknown, 3)}.",
                 f"The model's other leaves: {quoted_list(matrices, 3) or 'none'}.",
-                "Pass the model that it was trained on, with PyTorch's names, a leaf for each "
-                "layer, and a leaf for any head that the adapter adds.",
+                "Pass the model that it was trained on, with a leaf for each layer, and a leaf for "
+                "any head that the adapter adds. If only the names differ, pass `rename`.",
             ]
 
-    def _read(self, recorded: dict[str, Any]) -> dict[int, dict[str, Change]]:
+    def _read(self, record: _Record) -> dict[int, dict[str, Change]]:
         """For each leaf, its change under each name that the adapter has for it."""
-        leaves = self._leaves | {name: self._leaves[leaf] for name, leaf in self._found.items()}
-        guessed = orientations(self._stored, leaves, self._config["fan_in_fan_out"])
+        a, b = modules.LINEAR_FACTORS
+        sizes = {
+            leaf: np.shape(own[b])[:1] + np.shape(own[a])[1:]
+            for name, leaf in self._found.items()
+            if {a, b} <= (own := self._stored[name]).keys() and not modules.is_token_table(leaf)
+        }
+        guessed = axes.inputs_first(sizes, self._leaves, self._config["fan_in_fan_out"])
         places, misfits = collections.defaultdict(dict), []
         for name, leaf in self._found.items():
-            known = recorded.get(module_of(name))
-            inputs_first = known if isinstance(known, bool) else guessed.get(name)
+            known = record.inputs_first.get(module_of(name))
+            inputs_first = known if isinstance(known, bool) else guessed.get(leaf, False)
             try:
                 change = change_of(
-                    name, self._stored[name], leaves[name], self._config, inputs_first
+                    name, self._stored[name], self._leaves[leaf], self._config, inputs_first
                 )
+                if change.factors and module_of(name) in record.swapped:
+                    change.factors = change.factors.swapped()
                 places[self._first(leaf)][name] = change
             except Misfit as misfit:
                 misfits.append(str(misfit))
         if misfits:
-            remedy = "Pass the model that it was trained on, in PyTorch's shapes."
+            remedy = "Pass the model that it was trained on, in PyTorch's shapes, and with a row "
+            remedy += "for any token that was added."
             self.problems += [*first_lines(misfits, 5), remedy]
         return places
 
@@ -332,15 +255,15 @@ class _Matching:
 
     def _merge(self, first: int, places: dict[str, Change]) -> None:
         """One change for a leaf that may stand at several places in PyTorch."""
-        name = self._names[first]
         covered = {self._prefixes.in_model(own, self._positions) for own in places}
-        shared = [self._names[p] for p, other in self._outline.aliases.items() if other == first]
-        places = places | {n: Change() for n in (name, *shared) if n not in covered}
+        names = self._places[first]
+        places = places | {name: Change() for name in names if name not in covered}
         change, *others = places.values()
-        # PEFT gives the rows of a table to all of its places, but not those of an output layer.
-        with_rows = [own for own in places if places[own].rows]
-        head_only = others and with_rows and all(map(modules.is_head, with_rows))
-        if head_only or not all(change.agrees_with(other) for other in others):
+        # PEFT gives the rows of a table to all of its places, but not those of another place.
+        followers = {place for name in places for place in ties.readers(name, places)}
+        with_rows = {own for own in places if places[own].rows}
+        apart = others and with_rows and all(map(modules.is_head, with_rows - followers))
+        if apart or not all(change.agrees_with(other) for other in others):
             self.problems.append(
                 f"The adapter changes {' and '.join(map(quoted, places))} in different ways, but "
                 "they are one array in the model. Give the model a leaf for each."
@@ -349,13 +272,48 @@ class _Matching:
             change.rows, change.trains = change.rows or other.rows, change.trains or other.trains
             change.value = other.value if change.value is None else change.value
         self.changes[first] = change
-        is_alone = not others and not self._has_head and modules.is_token_table(name)
-        if is_alone and (change.factors or change.trains):
-            message = f"{modules.one_sided(name)} {modules.TIED_ADVICE}"
+        has_head = self._has_head or any(map(modules.is_head, places))
+        is_table = any(map(modules.is_token_table, names))
+        if is_table and not has_head and (change.factors or change.unties):
             if self._config["task_type"] in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
-                self.problems.append(message)
-            else:
-                warn(message)
+                self.problems.append(ties.one_sided(names[0]))
+            elif not self.problems:
+                warn(ties.one_sided(names[0]))
+
+    def _check_readers(self, name: str, is_early: bool) -> None:
+        """Refuse a change to a `shared` table that has another effect in PEFT than it has here."""
+        if not ties.is_shared_table(name, self._leaves):
+            return
+        change, places = self.changes[self._first(name)], ties.readers(name, self._leaves)
+        report = warn if is_early else self.problems.append
+        if (change.factors or change.unties) and set(places).isdisjoint(self._found.values()):
+            report(
+                f"The adapter changes {quoted(name)}, which has no effect in PEFT: the model reads "
+                f"it through {quoted_list(places)}. If `save_peft` wrote it, save it again. If "
+                f'not, take it out of "target_modules" or "modules_to_save" in {CONFIG}.'
+            )
+        if change.rows and (head := ties.untied_head(name, self._leaves)):
+            report(
+                f"PEFT gives the rows of {quoted(name)} to {quoted(head)} too, though the two are "
+                "not tied. Train all of the table instead."
+            )
+
+    def _follow_ties(self) -> list[list[int]]:
+        """Change the copies of a table as PyTorch does, and list the leaves that share rows."""
+        groups = []
+        for first, change in [(p, dataclasses.replace(x)) for p, x in self.changes.items()]:
+            name, group = self._names[first], [first]
+            for position in set(map(self._first, ties.copies(name, self._leaves))) - {first}:
+                copy = self.changes.setdefault(position, Change())
+                if copy.value is None and not change.unties:
+                    copy.value = change.value
+                is_free = not (copy.rows or copy.factors or copy.unties)
+                is_tied = change.value is None or ties.same_values(change.value, copy.value)
+                if change.rows and is_free and is_tied and not modules.is_head(name):
+                    copy.rows = change.rows
+                    group.append(position)
+            groups += [group] if len(group) > 1 else []
+        return groups
 
     def split(self, heading: str) -> tuple[PyTree, Rest]:
         """The model with all the changes. `heading` starts the error for a value that misfits."""
@@ -365,21 +323,18 @@ class _Matching:
             return fill(likes, reads, heading, lambda _: [_SAME_DTYPE])
 
         outline, spec = self._outline, functools.partial(selection_of, self._outline)
+        groups = self._follow_ties()
         wholes = {p: (p, x.value) for p, x in self.changes.items() if x.value is not None}
         leaves, picks = filled(outline.leaves, wholes), {}
-        adapted, rules = collections.defaultdict(dict), []
-        for position, change in list(self.changes.items()):
+        adapted = collections.defaultdict(dict)
+        for position, change in self.changes.items():
             if factors := change.factors:
                 adapted[len(factors.up), factors.in_axes, factors.alpha][position] = True
             picks[position] = change.trains or factors is not None
             if change.rows:
                 grid = Grid.from_index(leaves[position].shape, (change.rows.indices,))
                 picks[position] = grid.to_region()
-                head = modules.head_that_copies(self._names[position], self._leaves)
-                if head and (other := self._first(head)) not in self.changes:
-                    self.changes[other], picks[other] = change, picks[position]
-                    leaves[other] = leaves[position]
-                    rules.append(tied(*(spec({p: picks[p]}) for p in (position, other))))
+        rules = [tied(*(spec({p: picks[p]}) for p in group)) for group in groups]
         for (rank, in_axes, alpha), own in adapted.items():
             key = jax.random.key(0)
             rules.append(low_rank(spec(own), rank, in_axis=in_axes, alpha=alpha, key=key))

@@ -1,15 +1,13 @@
 """PEFT's names for a model's modules, and for the tensors that it stores for each."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from treefreeze._errors import quoted
-from treefreeze._files.names import cuts
-from treefreeze._tree.leaves import is_array, is_traced, on_host, shape_of
+from treefreeze._files.names import cuts, renamed
 from treefreeze._tree.outline import segments
+
+Rename = Callable[[str], str | None]
 
 WEIGHTS = "adapter_model.safetensors"
 # The key of every tensor starts with this, and goes on with its module's name.
@@ -20,22 +18,24 @@ EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 ROWS = "token_adapter.trainable_tokens_delta"
 # The config has one `fan_in_fan_out` for all layers. Our metadata lists those for which it holds.
 INPUTS_FIRST = "treefreeze.fan_in_fan_out"
+# Our metadata also has the config's stamp, and the modules whose factors were swapped to suit PEFT.
+RECORD = "treefreeze.adapter"
 
 # What the transformers library calls these modules.
 _TOKEN_TABLES = ("embed_tokens", "embed_in", "tok_embeddings", "word_embeddings", "wte")
 _OTHER_TABLES = ("embed_positions", "position_embeddings", "token_type_embeddings", "wpe")
-_HEADS = ("lm_head", "embed_out")
+_HEADS = (
+    *("lm_head", "embed_out", "decoder", "generator_lm_head"),
+    *("output_projection", "proj_out", "vocab_projector"),
+)
+_WIDENING = ("gate_up_proj", "up_proj", "w1", "wi", "wi_0")
 _CONV1D = ("c_attn", "c_fc", "c_proj", "q_attn")
 
-TIED_ADVICE = (
-    "To change a tied embedding on both sides, train rows of it. To untie it, give the model an "
-    '"lm_head.weight" of its own.'
-)
 
-
-def dotted(name: str) -> str:
-    """A name as PyTorch spells it."""
-    return ".".join(segments(name))
+def peft_names(names: Sequence[str], rename: Rename | None, prefix: str = "") -> list[str]:
+    """Each leaf's name as PyTorch spells it. It is empty where `rename` gives `None`."""
+    new = {old: name for name, old in renamed(names, rename).items()}
+    return [".".join(segments(f"{prefix}.{new[name]}")) if name in new else "" for name in names]
 
 
 def module_of(name: str) -> str:
@@ -62,21 +62,18 @@ def is_table(name: str) -> bool:
 
 
 def is_head(name: str) -> bool:
-    return _is_weight_of(name, _HEADS)
+    """Whether this is an output layer. Some of their names also occur in numbered blocks."""
+    return _is_weight_of(name, _HEADS) and not re.search(r"\.\d+\.", name)
+
+
+def reads_embedding(name: str) -> bool:
+    """Whether a layer is known to have as many inputs as the token table has columns."""
+    return is_head(name) or _is_weight_of(name, _WIDENING)
 
 
 def may_be_conv1d(name: str) -> bool:
     """Whether GPT-2 has a layer of this name. Its weights are `(inputs, outputs)`."""
     return _is_weight_of(name, _CONV1D)
-
-
-def has_conv1d(leaves: Mapping[str, Any]) -> bool:
-    """Whether the biases' shapes show GPT-2's `Conv1D` layers. StarCoder has only the names."""
-    for name in filter(may_be_conv1d, leaves):
-        shape, bias = shape_of(leaves[name]) or (), leaves.get(f"{module_of(name)}.bias")
-        if shape[1:] == shape_of(bias) != shape[:1]:
-            return True
-    return False
 
 
 def _is_weight_of(name: str, modules: tuple[str, ...]) -> bool:
@@ -93,28 +90,9 @@ def split_key(key: str) -> tuple[str, str]:
     return name, ""
 
 
-def head_that_copies(table: str, leaves: Mapping[str, Any]) -> str | None:
-    """The output layer that has a token table's values, and so is tied to it in PyTorch."""
-    if not is_token_table(table):
-        return None
-    heads = (name for name in leaves if is_head(name))
-    return next((name for name in heads if same_values(leaves[name], leaves[table])), None)
-
-
-def same_values(left: Any, right: Any) -> bool:
-    if left is right:
-        return True
-    if not all(is_array(x) and hasattr(x, "astype") and not is_traced(x) for x in (left, right)):
-        return False
-    return shape_of(left) == shape_of(right) and np.array_equal(on_host(left), on_host(right))
-
-
-def one_sided(table: str) -> str:
-    """The warning for a table that may be tied, which PEFT changes only as an embedding."""
-    return (
-        f"PEFT changes {quoted(table)} only where it embeds the input. This model has no output "
-        "layer of its own, so if it also scores tokens with that table, the two will disagree."
-    )
+def is_spare(key: str) -> bool:
+    """Whether a key shows the inside of a module that goes whole, which has plain keys as well."""
+    return bool(re.search(r"\.(original_module|modules_to_save)\.", key))
 
 
 class Prefixes(NamedTuple):
@@ -139,7 +117,8 @@ class Prefixes(NamedTuple):
 
 def prefixes(stored: Collection[str], names: Collection[str]) -> Prefixes:
     """The prefixes under which each stored name finds its own leaf, if exactly one choice does."""
-    missing = [name for name in stored if name not in names and not is_head(name)]
+    missing = [name for name in stored if name not in names]
+    missing = [name for name in missing if not is_head(name)] or missing  # a tied one has no leaf
     if not missing:
         return Prefixes()
     first = missing[0]

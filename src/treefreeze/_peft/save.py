@@ -1,18 +1,22 @@
 """Writing what trains as a PEFT adapter."""
 
+import collections
 import json
 from typing import Any
 
+import jax
 import numpy as np
 
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._files import archive
 from treefreeze._files.atomic import replacing
 from treefreeze._files.tensors import check_savable
-from treefreeze._peft import modules
-from treefreeze._peft.config import CONFIG, target_options
-from treefreeze._peft.modules import ROOT, dotted, endings, is_inside, module_of
-from treefreeze._regions.region import Block
+from treefreeze._peft import axes, modules, ties
+from treefreeze._peft.config import CONFIG, STAMP, stamped
+from treefreeze._peft.modules import ROOT, Rename, endings, is_inside, module_of
+from treefreeze._peft.targets import target_options
+from treefreeze._regions.region import Block, Packed
+from treefreeze._rules.low_rank import LowRank
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
 from treefreeze._split.layout import Layout, TrainedLeaf
@@ -32,6 +36,7 @@ def save_peft(
     *,
     prefix: str = "",
     embeddings: SpecLike = False,
+    rename: Rename | None = None,
 ) -> None:
     """Write what trains as a LoRA adapter that Hugging Face PEFT loads. It needs no PyTorch.
 
@@ -50,6 +55,9 @@ def save_peft(
         embeddings: A spec for the leaves that are `torch.nn.Embedding` tables, which PEFT stores
             in another way. Those with the usual names, such as `embed_tokens` and `wte`, count
             without being named.
+        rename: A function from each leaf's name to the one that it has in the PyTorch model's
+            `state_dict`, or to `None` if it has none. `prefix` goes before the result. It is
+            needed for GPT-NeoX, ViT, Gemma 3 and others that Transformers renames on loading.
 
     Raises:
         ValueError: PEFT cannot express something that trains, such as a scattered mask or factors
@@ -69,13 +77,16 @@ def save_peft(
     arrays = layout.arrays_of(params)
     for parameter, array in zip(layout.parameters, arrays, strict=True):
         check_savable(parameter.name, array)
-    adapter = _Adapter(layout, trained_values(layout, arrays), prefix, embeddings)
-    config = json.dumps(adapter.config(), indent=2, sort_keys=True) + "\n"
+    names = modules.peft_names(layout.names, rename, prefix)
+    adapter = _Adapter(layout, trained_values(layout, arrays), names, embeddings)
+    config = stamped(adapter.config())
+    record = {"stamp": config[STAMP], "swapped": adapter.swapped}
+    metadata = {modules.INPUTS_FIRST: adapter.inputs_first, modules.RECORD: record}
     # The config takes its place only once the tensors are written.
     with replacing(path / CONFIG) as temporary:
-        temporary.write_text(config, "utf-8")
-        metadata = {modules.INPUTS_FIRST: json.dumps(adapter.inputs_first)}
-        archive.write(path / modules.WEIGHTS, adapter.tensors, metadata)
+        temporary.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", "utf-8")
+        texts = {key: json.dumps(value) for key, value in metadata.items()}
+        archive.write(path / modules.WEIGHTS, adapter.tensors, texts)
 
 
 class _Adapter:
@@ -85,17 +96,19 @@ class _Adapter:
         tensors: What to store, by key.
         targets: The rank and alpha of each module with factors.
         inputs_first: For each linear layer with factors, whether its weight is as GPT-2's.
+        swapped: The modules whose input axis in PyTorch is the output axis of their rule.
         tokens: The rows that train, by module.
         saved: The modules that go whole.
         bias: PEFT's option of that name.
     """
 
     def __init__(
-        self, layout: Layout, values: dict[int, Any], prefix: str, embeddings: SpecLike
+        self, layout: Layout, values: dict[int, Any], names: list[str], embeddings: SpecLike
     ) -> None:
         self.tensors: dict[str, Any] = {}
         self.targets: dict[str, tuple[int, float]] = {}
         self.inputs_first: dict[str, bool] = {}
+        self.swapped: list[str] = []
         self.tokens: dict[str, list[int]] = {}
         self.saved: list[str] = []
         self.bias = "none"
@@ -105,18 +118,31 @@ class _Adapter:
         firsts = [layout.outline.first(p) for p in range(len(layout.names))]
         # Enough of the model for specs, and for all that is stored whole.
         leaves = [whole.get(first, layout.kept[first]) for first in firsts]
-        names = [dotted(f"{prefix}.{name}") for name in layout.names]
-        picks = resolve(Outline(layout.unflatten(leaves)), embeddings)
-        self._leaves = {n: leaf for n, leaf in zip(names, leaves, strict=True) if is_numeric(leaf)}
+        model = layout.unflatten(leaves)
+        _check_is_model(model)
+        picks = resolve(Outline(model), embeddings)
+        _check_names(layout, names)
+        positions = {name: p for p, name in enumerate(names) if name and is_numeric(leaves[p])}
+        positions |= {place: positions[name] for place, name in ties.left_out(positions).items()}
+        self._leaves = {name: leaves[p] for name, p in positions.items()}
         self._trained = {
-            n: by_position[p] for n, p in zip(names, firsts, strict=True) if p in values
+            name: by_position[firsts[p]] for name, p in positions.items() if firsts[p] in values
         }
         self._tables = {
             name
-            for name, pick in zip(names, picks, strict=True)
-            if name in self._trained and (pick is not False or modules.is_table(name))
+            for name in self._trained
+            if picks[positions[name]] is not False
+            or modules.is_table(name)
+            or ties.is_shared_table(name, positions)
         }
-        self._check_names(names)
+        self._has_head = any(map(modules.is_head, positions))
+        known = {n: x.factoring.in_axes == (0,) for n, x in self._trained.items() if x.factoring}
+        linear = {name: known[name] for name in known.keys() - self._tables}
+        self._are_linear = {
+            kind: shown == {False} for kind, shown in axes.evidence(self._leaves, linear).items()
+        }
+        self._has_conv1d = True in axes.evidence(self._leaves, {})[True]
+        self._check_tables()
         in_full = []
         for name, leaf in self._trained.items():
             if leaf.factoring:
@@ -126,8 +152,9 @@ class _Adapter:
             else:
                 in_full.append(name)
         self._add_whole(in_full)
-        for module in self.tokens:
-            self._follow_tie(module)
+        for name in self._leaves:
+            self._check_readers(name)
+        self._follow_ties()
 
     def config(self) -> dict[str, Any]:
         return {
@@ -145,19 +172,7 @@ class _Adapter:
         parts = (name.split(".") for name in self._leaves)
         return {".".join(own[:end]) for own in parts for end in range(1, len(own))}
 
-    def _check_names(self, names: list[str]) -> None:
-        seen = set()
-        for name in names:
-            if name in seen and name in self._trained:
-                raise _refusal(name, "several leaves have that name", "Rename all but one.")
-            seen.add(name)
-        for name in self._trained:
-            if not module_of(name):
-                raise _refusal(
-                    name,
-                    "it is in no module",
-                    'Name the leaves as PyTorch does, as in "head.weight".',
-                )
+    def _check_tables(self) -> None:
         for name in sorted(self._tables):
             if np.ndim(self._leaves[name]) != 2 or not name.endswith(".weight"):
                 raise _refusal(
@@ -168,11 +183,11 @@ class _Adapter:
 
     def _may_be_tied(self, name: str) -> bool:
         """Whether a table may be the output layer too. PEFT unties one that it saves whole."""
-        return name in self._tables and not any(map(modules.is_head, self._leaves))
+        return name in self._tables and not self._has_head
 
     def _is_conv1d(self, name: str) -> bool:
         is_named = modules.may_be_conv1d(name) and np.ndim(self._leaves[name]) == 2
-        return is_named and modules.has_conv1d(self._leaves)
+        return is_named and self._has_conv1d
 
     def _add_factors(self, name: str, leaf: TrainedLeaf, down: Operand, up: Operand) -> None:
         factoring: Any = leaf.factoring
@@ -188,7 +203,7 @@ class _Adapter:
             raise _refusal(
                 name,
                 'PEFT adapts only a module\'s "weight"',
-                "Give the leaves the names and shapes that they have in the PyTorch checkpoint.",
+                "Give the leaves the shapes that they have in PyTorch, and pass `rename`.",
             )
         if len(shape) > 2 and in_axes != tuple(range(1, len(shape))):
             raise _refusal(
@@ -203,9 +218,15 @@ class _Adapter:
             wanted = (0,)
         elif any(self._trained[table] is leaf for table in self._tables):
             wanted = (1,)
-        down, up = (down, up) if in_axes == wanted else (up.T, down.T)
-        if modules.is_token_table(name) and self._may_be_tied(name):
-            warn(f"{modules.one_sided(name)} {modules.TIED_ADVICE}")
+        elif shape == (shape[0],) * 2 and self._are_linear[modules.may_be_conv1d(name)]:
+            wanted = (1,)  # PEFT would not notice the other axis, and apply the transpose
+        if in_axes != wanted:
+            down, up = up.T, down.T
+            self.swapped.append(module)
+        if len(ties.readers(name, self._leaves)) > 1 and not self._has_head:
+            raise ValueError(ties.one_sided(name))  # there is a decoder, so there is a tied head
+        if modules.is_token_table(name) and not self._has_head:
+            warn(ties.one_sided(name))
         if not is_table:
             self.inputs_first[module] = wanted == (0,)
         a, b = on_host(down).T, on_host(up).T
@@ -228,21 +249,38 @@ class _Adapter:
         self.tokens[module_of(name)] = list(rows)
         self.tensors[f"{ROOT}{module_of(name)}.{modules.ROWS}"] = values
 
-    def _follow_tie(self, table: str) -> None:
-        """PEFT gives a table's rows to an output layer that is tied to it, and stores them once."""
-        if not (name := modules.head_that_copies(f"{table}.weight", self._leaves)):
-            return
-        head = module_of(name)
-        own, its = (f"{ROOT}{module}.{modules.ROWS}" for module in (table, head))
-        if name not in self._trained:
-            warn(
-                f'{quoted(name)} is frozen, but has the values of "{table}.weight". If PyTorch '
-                "ties the two, PEFT will change the rows of both. To do so here too, use `tied`."
+    def _check_readers(self, name: str) -> None:
+        for place in ties.readers(name, self._leaves):
+            is_lost = name in self._trained and place not in self._trained
+            if is_lost or (module_of(place) in self.tokens and module_of(name) not in self.tokens):
+                raise _refusal(
+                    name if is_lost else place,
+                    f"PyTorch reads {quoted(name)} through {quoted(place)}, which differs here",
+                    "Train the two as one with `tied`, or take the second out of the model.",
+                )
+        if module_of(name) in self.tokens and (head := ties.untied_head(name, self._leaves)):
+            raise _refusal(
+                name, f"PEFT would give its rows to {quoted(head)} too", "Train all of the table."
             )
-        elif self.tokens.get(head) == self.tokens[table] and modules.same_values(
-            self.tensors[own], self.tensors[its]
-        ):
-            del self.tensors[its]
+
+    def _follow_ties(self) -> None:
+        """PEFT gives a table's rows to the layers that are tied to it, and stores them once."""
+        tables = [name for name in self._trained if module_of(name) in self.tokens]
+        followers = {place for name in tables for place in ties.readers(name, self._leaves)}
+        for table in (name for name in tables if not modules.is_head(name)):
+            for name in [] if table in followers else ties.copies(table, self._leaves):
+                own, its = (f"{ROOT}{module_of(x)}.{modules.ROWS}" for x in (table, name))
+                same_rows = self.tokens.get(module_of(name)) == self.tokens[module_of(table)]
+                if same_rows and ties.same_values(self.tensors.get(own), self.tensors.get(its)):
+                    if name in followers or modules.is_head(name):
+                        del self.tensors[its]
+                elif same_rows or name not in self._trained:
+                    state = "trains apart" if same_rows else "is frozen"
+                    warn(
+                        f"{quoted(name)} {state}, but has the values of {quoted(table)}. If "
+                        "PyTorch ties the two, PEFT will give both the rows of the second. To do "
+                        "so here too, use `tied`."
+                    )
 
     def _add_whole(self, names: list[str]) -> None:
         wrappers = dict.fromkeys(self.targets, "base_layer.")
@@ -251,9 +289,16 @@ class _Adapter:
         biases = {n for n, x in self._leaves.items() if n.endswith(".bias") and np.ndim(x) == 1}
         all_train = biases <= set(names)
         alone = {n for n in biases & set(names) if all_train or module_of(n) in self.targets}
+        # A module whose weight is tied, and so has no leaf, cannot go whole.
+        tied = {n for n in biases & set(names) if f"{module_of(n)}.weight" not in self._leaves}
+        alone |= tied
         saved = {module_of(name) for name in names if name not in alone}
         self.saved = sorted(m for m in saved if not any(m.startswith(f"{o}.") for o in saved))
         self._check_modules(names, wrappers)
+        if any(modules.is_token_table(f"{module}.weight") for module in self.tokens):
+            heads = [m for m in map(module_of, tied) if modules.is_head(f"{m}.weight")]
+            heads = [m for m in heads if not ties.readers(f"{m}.bias", self._leaves)]
+            wrappers |= dict.fromkeys(heads, "token_adapter.base_layer.")
         inside = tuple(f"{module}." for module in self.saved)
         for name, leaf in self._leaves.items():
             if name.startswith(inside):
@@ -282,6 +327,34 @@ class _Adapter:
                         f"{quoted(other)} too",
                         f"Train both in the same way. {_USE_SAVE}",
                     )
+
+
+def _check_is_model(model: PyTree) -> None:
+    """Refuse a split of `params`, whose factors or rows would go under names that PEFT ignores."""
+    kinds = LowRank | Packed
+    for path, node in jax.tree.leaves_with_path(model, lambda node: isinstance(node, kinds)):
+        if isinstance(node, kinds):
+            raise _refusal(
+                jax.tree_util.keystr(path, simple=True, separator="."),
+                f"it is a {type(node).__name__}, but `rest` does not say what it is a part of",
+                "Pass the `rest` from the split of the model itself, with the same `trainable` "
+                "and `via`.",
+            )
+
+
+def _check_names(layout: Layout, names: list[str]) -> None:
+    counts = collections.Counter(names)
+    for own, name, pick in zip(layout.names, names, layout.picks(), strict=True):
+        if pick is False:
+            continue
+        if own and not name:
+            raise _refusal(own, "`rename` gives it no name", f"Give it one. {_USE_SAVE}")
+        if counts[name] > 1:
+            raise _refusal(name, "several leaves have that name", "Rename all but one.")
+        if not module_of(name):
+            raise _refusal(
+                name, "it is in no module", 'Name the leaves as PyTorch does, as in "head.weight".'
+            )
 
 
 def _refusal(name: str, reason: str, remedy: str) -> ValueError:
