@@ -477,7 +477,7 @@ def test_a_saved_adapter_loads_as_the_same_model(tmp_path_factory, layers, other
 
 
 def test_rename_gives_the_leaves_their_names_in_pytorch(tmp_path):
-    model = {"blocks/0/query": normal(6, 4), "out": normal(3, 6), "step": np.int32(0)}
+    model = {"blocks/0/query": normal(6, 4), "out": normal(3, 6), "step": np.int32(0), "act": abs}
     rename = {"blocks/0/query": "layers.0.q.weight", "out": "head.weight"}.get
     params, rest = moved(model, ["blocks", "out"], lora("blocks"))
     tfz.save_peft(tmp_path, params, rest, prefix="model.", rename=rename)

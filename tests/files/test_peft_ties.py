@@ -17,6 +17,7 @@ T5 = {
     "decoder.block.0.q.weight": normal(4, 4),
 }
 FLAN = T5 | {"lm_head.weight": normal(10, 4, seed=1)}
+MARIAN = {"shared.weight": normal(10, 4), "encoder.layers.0.final_layer_norm.bias": normal(4)}
 PLACES = ["decoder.embed_tokens", "encoder.embed_tokens", "shared"]
 WITH_COPIES = T5 | {f"{name}.weight": normal(10, 4) for name in (*PLACES, "lm_head")}
 BERT = {
@@ -61,6 +62,7 @@ def test_a_leaf_is_saved_for_each_place_that_reads_it(tmp_path, model, trainable
     [
         (T5, "shared", lora("shared", in_axis=0), r'"shared.weight" only where it embeds'),
         (FLAN, ROW, (), r'rows to "lm_head.weight" too'),
+        (MARIAN, "shared", (), r'Marian.*"lm_head.weight"'),
         (WITH_COPIES, "shared", (), r'through "decoder.embed_tokens.weight".*`tied`'),
         (
             BERT | {"cls.predictions.decoder.bias": normal(10)},
@@ -119,6 +121,11 @@ def test_a_stored_table_and_its_rows_reach_each_tied_copy(tmp_path):
     tuned = merged(write(tmp_path, tensors, trainable_token_indices=[3]), WITH_COPIES)
     for name in *PLACES, "lm_head":
         assert_close(tuned[f"{name}.weight"], np.concatenate([table[:3], row, table[4:]]))
+
+
+def test_rows_of_the_encoders_copy_stay_there(tmp_path):
+    write(tmp_path, {f"{PLACES[1]}.{ROWS}": normal(1, 4)}, trainable_token_indices={PLACES[1]: [3]})
+    assert tfz.load_peft(tmp_path, WITH_COPIES)[1].trainable.paths == (f"{PLACES[1]}.weight",)
 
 
 def test_the_equal_tables_of_two_towers_are_not_tied(tmp_path):

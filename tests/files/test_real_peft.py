@@ -300,12 +300,17 @@ MODELS = {
     "classifier": ("BertForSequenceClassification", TEXT),
     "bert": ("BertForMaskedLM", TEXT),
     "roberta": ("RobertaForMaskedLM", TEXT),
+    "electra": ("ElectraForMaskedLM", {**TEXT, "embedding_size": 4}),
     "distilbert": ("DistilBertForMaskedLM", {**TEXT, "hidden_dim": 12}),
     "t5": ("T5ForConditionalGeneration", T5),
     "flan": ("T5ForConditionalGeneration", T5),
     "bart": (
         "BartForConditionalGeneration",
         {**BART, "vocab_size": 20, "d_model": 8, "scale_embedding": True},
+    ),
+    "marian": (
+        "MarianMTModel",
+        {**BART, "vocab_size": 20, "d_model": 8, "pad_token_id": 0, "decoder_start_token_id": 0},
     ),
     "mixtral": ("MixtralForCausalLM", {**LLAMA, "num_local_experts": 3}),
     "qwen2": ("Qwen2MoeForCausalLM", {**QWEN, "shared_expert_intermediate_size": 6}),
@@ -425,6 +430,7 @@ def test_an_adapter_for_added_tokens_loads(tiny, name, options):
         ("bert", {"target_modules": ["query"], "trainable_token_indices": [7], "bias": "all"}),
         ("t5", {"target_modules": ["q"], "trainable_token_indices": [7, 3]}),
         ("bart", {"target_modules": ["fc1"], "trainable_token_indices": [7, 3], "save": True}),
+        ("marian", {"target_modules": ["fc1"], "trainable_token_indices": [7, 3]}),
         ("llama", {"target_modules": ["q_proj"], "init_lora_weights": "Gaussian"}),
     ],
 )
@@ -443,12 +449,21 @@ def test_an_adapter_from_peft_has_its_logits(tiny, name, options):
         ("bert", "cls", ()),
         ("bert", ["cls.predictions.bias", "**.word_embeddings"], ()),
         ("roberta", ["lm_head.bias", "lm_head.dense.weight"], lora("lm_head.dense")),
+        ("electra", ["generator_lm_head", "**.word_embeddings"], ()),
         ("distilbert", "vocab_projector", ()),
         ("distilbert", ["vocab_projector", "**.word_embeddings"], ()),
     ],
 )
 def test_a_tied_leaf_changes_at_each_of_its_places(tiny, name, trainable, via):
     tiny(name).save(trainable, via)
+
+
+def test_marians_table_goes_whole_beside_a_head(tiny):
+    model = tiny("marian")
+    with pytest.raises(ValueError, match="Marian"):
+        model.save("**.shared")
+    model.leaves["lm_head.weight"] = model.leaves["model.shared.weight"]
+    model.save(["**.shared", "lm_head"], tfz.tied("**.shared", "lm_head"))
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])

@@ -175,7 +175,7 @@ def _warn_of_ties(
 ) -> None:
     """Name the leaves that the file may lack only because they are tied to one of its `tables`."""
     for table in tables:
-        shape = outline.shapes[table]
+        shape = outline.shapes[table] or ()
         missing = [
             name
             for position, name in enumerate(outline.names)

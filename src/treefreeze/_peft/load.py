@@ -70,7 +70,7 @@ def load_peft(
     if not entries:
         raise archive.damaged(path / WEIGHTS, "it holds no tensors")
     record = _record(path, metadata, config)
-    names = modules.peft_names(outline.names, rename)
+    names = modules.peft_names(outline, rename)
     fitting = _Matching(outline, names, config, _by_leaf(entries, config, path), record)
     heading = f"The adapter in {quoted(str(folder))} does not fit this {type(model).__name__}:"
     if fitting.problems:
@@ -192,6 +192,9 @@ class _Matching:
     def _first(self, name: str) -> int:
         return self._outline.first(self._positions[name])
 
+    def _passes_rows_on(self, name: str) -> bool:
+        return ties.passes_rows_on(name, self._leaves)
+
     def _check_names(self) -> None:
         counts = collections.Counter(self._names)
         if several := [quoted(name) for name in self._found.values() if counts[name] > 1]:
@@ -229,8 +232,9 @@ class _Matching:
             except Misfit as misfit:
                 misfits.append(str(misfit))
         if misfits:
-            remedy = "Pass the model that it was trained on, in PyTorch's shapes, and with a row "
-            remedy += "for any token that was added."
+            remedy = (
+                "Pass the model that it was trained on, in PyTorch's shapes, with any added tokens."
+            )
             self.problems += [*first_lines(misfits, 5), remedy]
         return places
 
@@ -259,10 +263,10 @@ class _Matching:
         names = self._places[first]
         places = places | {name: Change() for name in names if name not in covered}
         change, *others = places.values()
-        # PEFT gives the rows of a table to all of its places, but not those of another place.
-        followers = {place for name in places for place in ties.readers(name, places)}
-        with_rows = {own for own in places if places[own].rows}
-        apart = others and with_rows and all(map(modules.is_head, with_rows - followers))
+        with_rows = [
+            self._prefixes.in_model(x, self._leaves) or x for x in places if places[x].rows
+        ]
+        apart = others and with_rows and not any(map(self._passes_rows_on, with_rows))
         if apart or not all(change.agrees_with(other) for other in others):
             self.problems.append(
                 f"The adapter changes {' and '.join(map(quoted, places))} in different ways, but "
@@ -292,11 +296,8 @@ class _Matching:
                 f"it through {quoted_list(places)}. If `save_peft` wrote it, save it again. If "
                 f'not, take it out of "target_modules" or "modules_to_save" in {CONFIG}.'
             )
-        if change.rows and (head := ties.untied_head(name, self._leaves)):
-            report(
-                f"PEFT gives the rows of {quoted(name)} to {quoted(head)} too, though the two are "
-                "not tied. Train all of the table instead."
-            )
+        if change.rows and (reason := ties.why_no_rows(name, self._leaves)):
+            report(f"{quoted(name)}: {reason}. {ties.INSTEAD_OF_ROWS}")
 
     def _follow_ties(self) -> list[list[int]]:
         """Change the copies of a table as PyTorch does, and list the leaves that share rows."""
@@ -309,7 +310,7 @@ class _Matching:
                     copy.value = change.value
                 is_free = not (copy.rows or copy.factors or copy.unties)
                 is_tied = change.value is None or ties.same_values(change.value, copy.value)
-                if change.rows and is_free and is_tied and not modules.is_head(name):
+                if change.rows and is_free and is_tied and self._passes_rows_on(name):
                     copy.rows = change.rows
                     group.append(position)
             groups += [group] if len(group) > 1 else []

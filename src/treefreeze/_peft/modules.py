@@ -1,11 +1,11 @@
 """PEFT's names for a model's modules, and for the tensors that it stores for each."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from treefreeze._files.names import cuts, renamed
-from treefreeze._tree.outline import segments
+from treefreeze._tree.outline import Outline, segments
 
 Rename = Callable[[str], str | None]
 
@@ -32,10 +32,12 @@ _WIDENING = ("gate_up_proj", "up_proj", "w1", "wi", "wi_0")
 _CONV1D = ("c_attn", "c_fc", "c_proj", "q_attn")
 
 
-def peft_names(names: Sequence[str], rename: Rename | None, prefix: str = "") -> list[str]:
-    """Each leaf's name as PyTorch spells it. It is empty where `rename` gives `None`."""
-    new = {old: name for name, old in renamed(names, rename).items()}
-    return [".".join(segments(f"{prefix}.{new[name]}")) if name in new else "" for name in names]
+def peft_names(outline: Outline, rename: Rename | None, prefix: str = "") -> list[str]:
+    """Each leaf's name as PyTorch spells it. Empty if it is no number, or `rename` gives `None`."""
+    pairs = list(zip(outline.names, outline.shapes, strict=True))
+    numeric = [name for name, shape in pairs if shape is not None]
+    new = {old: f"{prefix}.{name}" for name, old in renamed(numeric, rename).items()}
+    return ["" if shape is None else ".".join(segments(new.get(name, ""))) for name, shape in pairs]
 
 
 def module_of(name: str) -> str:

@@ -77,7 +77,7 @@ def save_peft(
     arrays = layout.arrays_of(params)
     for parameter, array in zip(layout.parameters, arrays, strict=True):
         check_savable(parameter.name, array)
-    names = modules.peft_names(layout.names, rename, prefix)
+    names = modules.peft_names(layout.outline, rename, prefix)
     adapter = _Adapter(layout, trained_values(layout, arrays), names, embeddings)
     config = stamped(adapter.config())
     record = {"stamp": config[STAMP], "swapped": adapter.swapped}
@@ -258,22 +258,18 @@ class _Adapter:
                     f"PyTorch reads {quoted(name)} through {quoted(place)}, which differs here",
                     "Train the two as one with `tied`, or take the second out of the model.",
                 )
-        if module_of(name) in self.tokens and (head := ties.untied_head(name, self._leaves)):
-            raise _refusal(
-                name, f"PEFT would give its rows to {quoted(head)} too", "Train all of the table."
-            )
+        if module_of(name) in self.tokens and (reason := ties.why_no_rows(name, self._leaves)):
+            raise _refusal(name, reason, ties.INSTEAD_OF_ROWS)
 
     def _follow_ties(self) -> None:
         """PEFT gives a table's rows to the layers that are tied to it, and stores them once."""
         tables = [name for name in self._trained if module_of(name) in self.tokens]
-        followers = {place for name in tables for place in ties.readers(name, self._leaves)}
-        for table in (name for name in tables if not modules.is_head(name)):
-            for name in [] if table in followers else ties.copies(table, self._leaves):
+        for table in (name for name in tables if ties.passes_rows_on(name, self._leaves)):
+            for name in ties.copies(table, self._leaves):
                 own, its = (f"{ROOT}{module_of(x)}.{modules.ROWS}" for x in (table, name))
                 same_rows = self.tokens.get(module_of(name)) == self.tokens[module_of(table)]
                 if same_rows and ties.same_values(self.tensors.get(own), self.tensors.get(its)):
-                    if name in followers or modules.is_head(name):
-                        del self.tensors[its]
+                    del self.tensors[its]
                 elif same_rows or name not in self._trained:
                     state = "trains apart" if same_rows else "is frozen"
                     warn(
@@ -296,6 +292,7 @@ class _Adapter:
         self.saved = sorted(m for m in saved if not any(m.startswith(f"{o}.") for o in saved))
         self._check_modules(names, wrappers)
         if any(modules.is_token_table(f"{module}.weight") for module in self.tokens):
+            # PEFT wraps the output layer too, to give it the rows.
             heads = [m for m in map(module_of, tied) if modules.is_head(f"{m}.weight")]
             heads = [m for m in heads if not ties.readers(f"{m}.bias", self._leaves)]
             wrappers |= dict.fromkeys(heads, "token_adapter.base_layer.")

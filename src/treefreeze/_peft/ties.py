@@ -10,6 +10,8 @@ from treefreeze._errors import quoted
 from treefreeze._peft.modules import is_head, is_token_table, module_of
 from treefreeze._tree.leaves import is_array, is_traced, on_host, shape_of
 
+INSTEAD_OF_ROWS = 'Train all of the table, and an "lm_head.weight" of its own or `tied` to it.'
+
 
 def readers(name: str, names: Collection[str]) -> list[str]:
     """The places through which a model reads a leaf, if it never uses the leaf's own module.
@@ -21,9 +23,10 @@ def readers(name: str, names: Collection[str]) -> list[str]:
         parent = re.escape(match[1] or "")
         stack = re.compile(rf"({parent}(text_)?(en|de)coder)\.(embed_|(block|layers?)\.\d)")
         return sorted({f"{m[1]}.embed_tokens.weight" for m in map(stack.match, names) if m})
-    is_head_bias = name.endswith(("predictions.bias", "lm_head.bias"))
-    if is_head_bias and f"{module_of(name)}.weight" not in names:
-        return [f"{module_of(name)}.decoder.bias"]
+    if f".{name}".endswith((".predictions.bias", ".lm_head.bias")):
+        head = module_of(name)  # A plain linear layer has no modules inside it.
+        if any(module_of(other).startswith(f"{head}.") for other in names):
+            return [f"{head}.decoder.bias"]
     return []
 
 
@@ -52,10 +55,28 @@ def copies(name: str, leaves: Mapping[str, Any]) -> list[str]:
     return [other for other in kin if same_values(leaves[other], leaves[name])]
 
 
-def untied_head(table: str, leaves: Mapping[str, Any]) -> str | None:
-    """An output layer with values of its own, to which PEFT still gives a `shared` table's rows."""
-    heads = filter(is_head, leaves) if is_shared_table(table, leaves) else ()
-    return next((head for head in heads if not same_values(leaves[head], leaves[table])), None)
+def why_no_rows(table: str, leaves: Mapping[str, Any]) -> str | None:
+    """A clause on why PEFT would put rows of a `shared` table in the wrong places, if it would."""
+    if not is_shared_table(table, leaves):
+        return None
+    for head in filter(is_head, leaves):
+        if not same_values(leaves[head], leaves[table]):
+            return f"PEFT would give its rows to {quoted(head)} too, though the two are not tied"
+    if not passes_rows_on(table, leaves):
+        return "PEFT does not pass its rows on to the layers of a Marian model"
+    return None
+
+
+def passes_rows_on(name: str, names: Collection[str]) -> bool:
+    """Whether rows of this place reach those tied to it. Only the input embedding's do."""
+    for table in (table for table in names if is_shared_table(table, names)):
+        if name == table or name in readers(table, names):
+            # Marian's input embedding is the encoder's. It is BART with norms only in its layers.
+            encoder = f"{table.removesuffix('shared.weight')}encoder."
+            norms = [x for x in names if x.startswith(encoder) and "norm" in x]
+            is_marian = norms and all(x.startswith(f"{encoder}layers.") for x in norms)
+            return name == (f"{encoder}embed_tokens.weight" if is_marian else table)
+    return not is_head(name)
 
 
 def same_values(left: Any, right: Any) -> bool:
