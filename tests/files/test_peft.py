@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from adapters import (
     BOTH_Q,
@@ -591,3 +592,27 @@ def test_neither_imports_pytorch(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=600)
     assert_same_bits(read(tmp_path / "again")[1], factors("q"))
+
+
+@pytest.mark.parametrize("first", ["a", "c"], ids=["factors", "in full"])
+def test_what_a_trainer_learnt_before_reselect_is_not_lost_in_silence(first, tmp_path):
+    model = {f"{name}.weight": jnp.eye(3) for name in "abc"}
+    lora = tfz.low_rank(["a", "b"], 1, in_axis=-1, key=jax.random.key(0))
+
+    def loss(model):
+        return sum(jnp.sum(weight**2) for weight in model.values())
+
+    def export():
+        tfz.save_peft(tmp_path, trainer.params, trainer.rest)
+        return tfz.combine(*tfz.load_peft(tmp_path, model))
+
+    trainer = tfz.Trainer(loss, model, optax.sgd(0.1), trainable=[first, "b"], via=lora)
+    trainer.step()
+    trainer.reselect(trainable=[first, "b"])
+    trainer.step()
+    assert_close(export(), trainer.model)
+    trainer.reselect(trainable="b")
+    with pytest.warns(UserWarning, match=f'"{first}.weight" was trained.*with no rule'):
+        export()
+    trainer.reselect(trainable=[first, "b"], via=tfz.low_rank("b", 1, in_axis=-1, key=KEY))
+    assert_close(export(), trainer.model)

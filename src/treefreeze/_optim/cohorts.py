@@ -9,7 +9,7 @@ of elements that were unfrozen together.
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -170,7 +170,7 @@ class StateWithCohorts:
     def __len__(self) -> int:
         return len(self.optax_state)
 
-    def _replace(self, **fields: Any) -> "StateWithCohorts":
+    def _replace(self, **fields: Any) -> Self:
         return dataclasses.replace(self, optax_state=self.optax_state._replace(**fields))
 
 

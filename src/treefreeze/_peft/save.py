@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from treefreeze._errors import listed, quoted, warn
+from treefreeze._errors import listed, quoted, quoted_list, warn
 from treefreeze._files import archive
 from treefreeze._files.atomic import replacing
 from treefreeze._files.tensors import check_savable
@@ -20,7 +20,7 @@ from treefreeze._rules.low_rank import LowRank
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
 from treefreeze._split.layout import Layout, TrainedLeaf
-from treefreeze._split.split import layout_of
+from treefreeze._split.split import altered_in, layout_of
 from treefreeze._split.values import trained_values
 from treefreeze._tree.leaves import is_numeric, on_host
 from treefreeze._tree.outline import Outline
@@ -79,6 +79,14 @@ def save_peft(
         check_savable(parameter.name, array)
     names = modules.peft_names(layout.outline, rename, prefix)
     adapter = _Adapter(layout, trained_values(layout, arrays), names, embeddings)
+    whole = {layout.names[p] for p, name in enumerate(names) if ROOT + name in adapter.tensors}
+    if lost := [name for name in altered_in(rest) if name not in whole]:
+        warn(
+            f"Earlier in this run, as before a `reselect`, {quoted_list(lost)} was trained or "
+            "replaced in ways that `params` does not hold. The adapter lacks that, so on the "
+            "first model it may not give `trainer.model`. To keep it, `save` that model; or "
+            "`reselect` those leaves too, with no rule, before this call."
+        )
     config = stamped(adapter.config())
     record = {"stamp": config[STAMP], "swapped": adapter.swapped}
     metadata = {modules.INPUTS_FIRST: adapter.inputs_first, modules.RECORD: record}

@@ -39,6 +39,9 @@ class Rest(SetAside):
     """
 
     __module__ = "treefreeze"
+    # The names of the leaves whose frozen part a trainer has changed. It is not in the pytree,
+    # where it would make a step compile again.
+    _altered: tuple[str, ...] = ()
 
     def __init__(self, layout: Any) -> None:  # a `Layout`, which is private
         self._layout = layout
@@ -168,6 +171,17 @@ def layout_of(rest: object) -> Layout:
             "It comes right after `params`."
         )
     return rest._layout
+
+
+def altered_rest(layout: Layout, names: Sequence[str]) -> Rest:
+    """A `Rest` that knows which of its leaves differ from the first model's."""
+    rest = Rest(layout)
+    rest._altered = tuple(names)
+    return rest
+
+
+def altered_in(rest: Rest) -> tuple[str, ...]:
+    return rest._altered
 
 
 def combine_split(params: PyTree, rest: Rest) -> PyTree:

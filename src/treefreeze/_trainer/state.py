@@ -18,6 +18,7 @@ from treefreeze._regions.picks import (
     Pick,
     Picks,
     difference,
+    difference_by_leaf,
     fingerprint,
     intersection_by_leaf,
     put,
@@ -89,6 +90,13 @@ class TrainState:
         own, initial = (jax.tree.leaves(x.opt_state) for x in (self, self.restarted()))
         pairs = zip(map(as_strong_array, own), map(as_strong_array, initial), strict=True)
         return any(differing(*pair) is not False for pair in pairs)
+
+    def altered_outside_params(self) -> list[str]:
+        """The floating leaves with changes that `params` does not hold, as after a `reselect`."""
+        layout = self.layout
+        held = {leaf.position: leaf.pick for leaf in layout.trained if not leaf.factoring}
+        changed = sorted(difference_by_leaf(self.altered, held))
+        return [layout.names[p] for p in changed if is_inexact_array_like(layout.kept[p])]
 
     def annotated(self) -> AnnotatedOptState:
         slots = slots_of(self.optimizer, self.opt_state, self.layout, self.arrays)

@@ -23,7 +23,7 @@ from treefreeze._rules.rule import Via, as_rules
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
 from treefreeze._split.planning import plan
-from treefreeze._split.split import Rest, layout_of
+from treefreeze._split.split import Rest, altered_rest, layout_of
 from treefreeze._split.values import initial_arrays
 from treefreeze._trainer import checkpoint
 from treefreeze._trainer.fit import Drawn, fit
@@ -152,7 +152,10 @@ class Trainer(Generic[_Model]):
     @property
     def rest(self) -> Rest:
         """The rest of the model: `combine(trainer.params, trainer.rest)` is `trainer.model`."""
-        return Rest(self._run.last.layout)
+        last = self._run.last
+        return altered_rest(
+            last.layout, last.remainder.altered_outside_params() if last.steps else ()
+        )
 
     @property
     def state(self) -> PyTree:
