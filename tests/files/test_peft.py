@@ -616,3 +616,20 @@ def test_what_a_trainer_learnt_before_reselect_is_not_lost_in_silence(first, tmp
         export()
     trainer.reselect(trainable=[first, "b"], via=tfz.low_rank("b", 1, in_axis=-1, key=KEY))
     assert_close(export(), trainer.model)
+
+
+@pytest.mark.parametrize("has_factors", [False, True])
+def test_a_selection_that_never_took_a_step_leaves_nothing_to_lose(has_factors, tmp_path):
+    def make():
+        options = {"trainable": "a", "via": lora("a") if has_factors else ()}
+        return tfz.Trainer(lambda m: m["b.weight"].sum(), model, optax.sgd(0.1), **options)
+
+    model = {"a.weight": jnp.eye(3), "b.weight": jnp.eye(3)}
+    trainer, restored = make(), make()
+    trainer.reselect(trainable="b")
+    trainer.step()
+    trainer.save(tmp_path / "run", whole=False)
+    restored.restore(tmp_path / "run")
+    for each in trainer, restored:
+        tfz.save_peft(tmp_path, each.params, each.rest)
+        assert_close(merged(tmp_path, model), trainer.model)

@@ -34,6 +34,9 @@ WRAPPED = {
     "injected": lambda mask: optax.inject_hyperparams(optax.adamw, "mask")(1.0, mask=mask),
     "accumulated": lambda mask: optax.MultiSteps(adamw(mask), 2),
     "partition": lambda mask: optax.partition({True: adamw(None), False: optax.sgd(1.0)}, mask),
+    "in a partition": lambda mask: optax.partition(
+        {0: adamw(mask)}, lambda params: jax.tree.map(lambda _: 0, params)
+    ),
     "in a group": lambda mask: tfz.groups({"kernel": optax.sgd(1.0), True: adamw(mask)}),
 }
 

@@ -79,8 +79,8 @@ def test_a_step_that_fails_after_it_has_returned_is_restored(use, check_finite, 
     np.testing.assert_array_equal(trainer.model.mean[...], mean)
 
 
-class AlarmError(Exception):
-    pass
+class AlarmError(BaseException):
+    """Not an `Exception`, which the checks of annotations would turn into one of their own."""
 
 
 @NEEDS_TIMERS

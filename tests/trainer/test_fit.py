@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import gc
 import itertools
 import signal
 import threading
@@ -217,3 +218,44 @@ def test_a_batch_that_was_drawn_during_a_refused_step_starts_the_next_fit(pace):
     assert len(trainer.fit(batches, steps=1, progress=False)) == 1
     assert len(trainer.fit(batches, progress=False)) == 1
     assert trainer.model == -1111
+
+
+class Epochs:
+    """A loader that is its own iterator, and starts again whenever it is asked for one."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch, self.left = self.epoch + 1, [1, np.nan, 10] if self.epoch == 0 else [100]
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return np.float32(self.left.pop(0))
+
+
+def test_a_loader_that_restarts_is_started_once_in_each_fit_and_owes_no_batch():
+    trainer, loader = tfz.Trainer(slowly(lambda w, x: w * x), 0.0, optax.sgd(1.0)), Epochs()
+    with pytest.warns(RuntimeWarning, match="step 2 "):
+        trainer.fit(loader, progress=False)
+    trainer.fit(loader, progress=False)
+    assert (loader.epoch, trainer.model) == (2, -101)
+
+
+def test_a_generator_stays_open_after_fit_until_it_is_dropped():
+    def generate():
+        try:
+            yield from np.float32([1, 1, np.nan, 1, 1])
+        finally:
+            closed.append(True)
+
+    trainer = tfz.Trainer(slowly(lambda w, x: w * x), 0.0, optax.sgd(1.0))
+    batches, closed = generate(), []
+    trainer.fit(batches, steps=1, progress=False)
+    with pytest.warns(RuntimeWarning, match="step 3 "):
+        trainer.fit(batches, progress=False)
+    assert not closed
+    del batches
+    gc.collect()
+    assert closed

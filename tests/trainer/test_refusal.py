@@ -231,3 +231,28 @@ def test_without_the_check_a_step_has_no_trace_of_it():
 
     for operation in "is_finite", "while":
         assert (operation in program(True), operation in program(False)) == (True, False)
+
+
+INSIDE = {
+    "chain": lambda skipping: optax.chain(optax.clip(1.0), skipping),
+    "groups": lambda skipping: tfz.groups({"0": skipping, True: optax.sgd(1.0)}),
+}
+
+
+@pytest.mark.parametrize("wrap", INSIDE)
+def test_where_apply_if_finite_would_not_skip_a_batch_its_state_is_refused(wrap):
+    optimizer = INSIDE[wrap](optax.apply_if_finite(optax.sgd(1.0), 3))
+    trainer = tfz.Trainer(lambda m, s, x: (sum(m), s + x), [0.0, 0.0], optimizer, state=0.0)
+    refuse(trainer, np.float32(np.nan), match='into "state", or')
+    assert (trainer.model, trainer.state) == ([0, 0], 0)
+
+
+def test_apply_if_finite_in_a_chain_skips_state_that_a_sharded_batch_reaches():
+    def loss(w, state, x):
+        return w * x.mean(), state + x
+
+    optimizer = INSIDE["chain"](optax.apply_if_finite(optax.sgd(1.0), 3))
+    trainer = tfz.Trainer(loss, 0.0, optimizer, state=jnp.zeros(4))
+    x = sharded.put(jnp.ones(4), sharded.make_mesh(AxisType.Explicit), "data")
+    trainer.fit([x, x * np.nan, x], progress=False)
+    assert (trainer.model, trainer.state.tolist(), trainer.skipped) == (-2, [2] * 4, 0)

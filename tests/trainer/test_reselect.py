@@ -200,5 +200,18 @@ def test_after_unfreezing_opt_state_still_reads_and_changes_as_optax_has_it():
     trainer.replace(opt_state=opt_state._replace(hyperparams=opt_state.hyperparams | {"b1": 0.5}))
     trainer.fit(steps=3, progress=False)
     assert trainer.model[1] == pytest.approx(-3, rel=1e-4)
-    with pytest.raises(ValueError, match="for 2 trained leaves"):
-        tfz.Trainer(sum, [0.0], optimizer).replace(opt_state=opt_state)
+
+
+def test_a_map_over_the_moments_does_not_lose_the_late_counts_in_silence():
+    trainer = tfz.Trainer(jnp.sum, jnp.zeros(2), optax.adam(1.0), trainable=tfz.index[0])
+    trainer.fit(steps=100, progress=False)
+    trainer.reselect()
+    zeroed = jax.tree.map(lambda x: 0 * x if x.ndim else x, trainer.opt_state)
+    trainer.replace(opt_state=zeroed)
+    trainer.step()
+    assert trainer.model[1] == pytest.approx(-1, rel=1e-4)
+    other = tfz.Trainer(jnp.sum, jnp.zeros(2), optax.adam(1.0))
+    with pytest.raises(ValueError, match=r"opt_state\.optax_state"):
+        other.replace(opt_state=zeroed)
+    other.replace(opt_state=zeroed.optax_state)
+    assert other.opt_state[0].count == 100

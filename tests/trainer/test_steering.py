@@ -226,6 +226,9 @@ class Config:
 class PlainConfig:
     scale = 1.0
 
+    def __call__(self):
+        return self.scale
+
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("config", [Config, PlainConfig, lambda: types.SimpleNamespace(scale=1.0)])

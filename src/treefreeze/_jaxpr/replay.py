@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from treefreeze._compat import ClosedJaxpr
@@ -129,7 +128,7 @@ class Replay:
         return Joiner(self._closed, args, vectors)
 
     @property
-    def dtypes(self) -> list[np.dtype]:
+    def dtypes(self) -> list[Any]:
         avals: Any = self._closed.out_avals
         return [aval.dtype for aval in avals]
 

@@ -8,31 +8,35 @@ of elements that were unfrozen together.
 
 import collections
 import dataclasses
+import json
+import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import UInt8
 
 from treefreeze._errors import quoted
 from treefreeze._jaxpr.replay import Replay
 from treefreeze._optim.slots import Slot, SlotKind, step_counts
 from treefreeze._regions.arrays import sharded_like
-from treefreeze._regions.grid import Grid
 from treefreeze._regions.picks import (
     Pick,
     Picks,
     as_mask,
     difference,
+    from_flat_indices,
     intersection,
     intersection_by_leaf,
     take,
     union,
 )
+from treefreeze._regions.region import Block
 from treefreeze._split.layout import Layout, Parameter
 from treefreeze._tree.containers import register_with_flax
-from treefreeze._tree.leaves import broadcasts, on_host
+from treefreeze._tree.leaves import on_host
 from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
 
@@ -141,20 +145,18 @@ def rebase(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StateWithCohorts:
-    """An optimiser's state, with its cohorts as more leaves, so that any checkpointer saves them.
+    """An optimiser's state, with its cohorts as one more leaf, so that any checkpointer saves them.
 
     It is indexed, and has attributes, as the state does.
 
     Attributes:
+        cohorts: What `encode_cohorts` gives. It comes first, so that a reader that goes by the
+            order of leaves cannot pass over it.
         optax_state: The state.
-        cohorts: For each trained leaf, an array that broadcasts to it: the number of each
-            element's cohort, from 1, or 0 for none.
-        lags: By the owner of each counter, each cohort's lag.
     """
 
-    optax_state: Any
     cohorts: Any
-    lags: Any
+    optax_state: Any
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # `_fields` would pass this off as a named tuple.
@@ -170,56 +172,62 @@ class StateWithCohorts:
     def __len__(self) -> int:
         return len(self.optax_state)
 
-    def _replace(self, **fields: Any) -> Self:
+    def _replace(self, **fields: Any) -> Any:
         return dataclasses.replace(self, optax_state=self.optax_state._replace(**fields))
 
 
-def with_cohorts(state: PyTree, cohorts: Sequence[Cohort], parameters: list[Parameter]) -> PyTree:
+def encode_cohorts(cohorts: Sequence[Cohort]) -> UInt8[np.ndarray, " n"] | None:
+    """Cohorts as compressed JSON, whose checksum shows if it was mapped over with the moments."""
+
+    def plain(pick: Any) -> Any:
+        lists = pick is True or jax.tree.map(lambda line: line.tolist(), pick)
+        return lists is True or vars(lists)
+
+    record = [([(p, plain(x)) for p, x in members.items()], lags) for members, lags in cohorts]
+    return np.frombuffer(zlib.compress(json.dumps(record).encode()), np.uint8) if record else None
+
+
+def with_cohorts(state: PyTree, encoded: UInt8[np.ndarray, " n"] | None) -> PyTree:
     """An optimiser's state as the user gets it: Optax's own, unless there are cohorts."""
-    if not cohorts:
+    if encoded is None:
         return state
     register_with_flax(StateWithCohorts)
-    dtype = np.min_scalar_type(len(cohorts))
-    numbers = {parameter.leaf.position: np.zeros((), dtype) for parameter in parameters}
-    for number, (members, _) in enumerate(cohorts, 1):
-        for position, pick in members.items():
-            with jax.ensure_compile_time_eval():  # The caller may be inside `jit`.
-                mask = pick is True or np.asarray(as_mask(pick))
-            numbers[position] = np.where(mask, dtype.type(number), numbers[position])
-    lags = {
-        owner: np.array([cohort.lags[owner] for cohort in cohorts], np.int32)
-        for owner in cohorts[0].lags
-    }
-    return StateWithCohorts(state, list(numbers.values()), lags)
+    return StateWithCohorts(encoded, state)
 
 
 def without_cohorts(
-    state: PyTree, layout: Layout, default: Sequence[Cohort]
+    state: PyTree, layout: Layout, own: Sequence[Cohort]
 ) -> tuple[PyTree, Sequence[Cohort]]:
-    """The inverse of `with_cohorts`. Optax's own state has the `default` ones."""
-    if type(state) is dict and state.keys() == {"optax_state", "cohorts", "lags"}:
+    """The inverse of `with_cohorts`. A state that brings no cohorts gets the trainer's `own`."""
+    if type(state) is dict and state.keys() == {"cohorts", "optax_state"}:
         state = StateWithCohorts(**state)  # as Orbax restores it without a target
     if not isinstance(state, StateWithCohorts):
-        return state, default
-    leaves = {parameter.leaf.position: parameter.leaf for parameter in layout.parameters}
-    lags = {owner: on_host(lag).tolist() for owner, lag in state.lags.items()}
-    cohorts = [
-        Cohort({}, dict(zip(lags, x, strict=True))) for x in zip(*lags.values(), strict=True)
-    ]
-    if len(state.cohorts) != len(leaves):
+        return state, own
+    try:
+        record = json.loads(zlib.decompress(on_host(state.cohorts).tobytes()))
+    except zlib.error:
+        if own:
+            return state.optax_state, own
         raise ValueError(
-            f"`opt_state` is for {len(state.cohorts)} trained leaves, and this trainer has "
-            f"{len(leaves)}. Give it the selection of the run that the state comes from."
-        )
-    for (position, leaf), numbers in zip(leaves.items(), map(on_host, state.cohorts), strict=True):
-        shape = layout.outline.shapes[position]
-        if not broadcasts(numbers.shape, shape) or numbers.max(initial=0) > len(cohorts):
+            "`opt_state.cohorts`, the record of which elements were unfrozen late, has been "
+            "changed. Leave that leaf as it is; or to do without it, pass `opt_state.optax_state`."
+        ) from None
+
+    def pick(position: int, fields: Any) -> Pick:
+        if fields is True:
+            return True
+        if (shape := tuple(fields["shape"])) != layout.outline.shapes[position]:
             raise ValueError(
-                f"In `opt_state`, the cohorts of {quoted(layout.names[position])} do not fit. "
-                "Start from `trainer.opt_state`, and leave its integers as they are."
+                f"`opt_state` is for a model in which {quoted(layout.names[position])} has shape "
+                f"{shape}. Give it to a trainer of that model."
             )
-        for number in np.unique(numbers[numbers > 0]):
-            members = Grid.from_mask(shape, np.asarray(numbers == number)).to_region()
-            if (members := intersection(members, leaf.free)) is not False:
-                cohorts[int(number) - 1].members[position] = members
+        if "axes" in fields:
+            return Block.of(shape, fields["axes"])
+        return from_flat_indices(np.array(fields["flat"]), shape)
+
+    free = {parameter.leaf.position: parameter.leaf.free for parameter in layout.parameters}
+    cohorts = [
+        Cohort(intersection_by_leaf({p: pick(p, x) for p, x in members if p in free}, free), lags)
+        for members, lags in record
+    ]
     return state.optax_state, [cohort for cohort in cohorts if cohort.members]

@@ -30,6 +30,9 @@ COPIES = {"cache", "init_params", "init_particles", "params0", "x0", "z"}
 # SAM takes a new copy whenever this field is 0.
 PLACE_IN_CYCLE = "steps_since_sync"
 
+# The state of an optimiser that passes over a gradient that is not finite.
+SKIPS_NONFINITE = "ApplyIfFiniteState"
+
 # The fields in which a state counts its steps.
 STEP_COUNTS = ("count", "t")
 
@@ -59,11 +62,6 @@ def state_types(state: PyTree) -> Iterator[str]:
 def is_line_search(state_type: str) -> bool:
     """Such a state only remembers the last search, and may hold infinity."""
     return "Linesearch" in state_type
-
-
-def skips_nonfinite(state: PyTree) -> bool:
-    """Whether the optimiser passes over a gradient that is not finite."""
-    return "ApplyIfFiniteState" in state_types(state)
 
 
 def is_projected(owner: str) -> bool:
@@ -157,8 +155,8 @@ def _closures(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The function that made each part of an optimiser, and the variables that the part keeps."""
     inner: Any = ()
-    if isinstance(value, tuple | list):
-        inner = value
+    if isinstance(value, tuple | list | dict):
+        inner = value.values() if isinstance(value, dict) else value
     elif isinstance(owner := getattr(value, "__self__", value), optax.MultiSteps):
         inner = [owner.inner_opt]
     elif "<locals>" in (name := getattr(value, "__qualname__", "")):

@@ -19,7 +19,7 @@ from treefreeze._files.names import current_names, file_names
 from treefreeze._files.regions import restore_region, store_region
 from treefreeze._optim import compat
 from treefreeze._optim.cohorts import Cohort
-from treefreeze._regions.picks import Pick, Picks, union_by_leaf
+from treefreeze._regions.picks import Pick, union_by_leaf
 from treefreeze._regions.region import Region
 from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
@@ -181,7 +181,7 @@ def _model_entries(
     keys = [name for name, _ in _named_leaves("model", outline.tree)]
     adapted = {leaf.position for leaf in layout.trained if leaf.factoring}
     leaves = plain_leaves(layout, train_state.arrays, merge=False)
-    altered = _altered(train_state)
+    altered = union_by_leaf(train_state.altered, train_state.direct_picks())
     entries, regions, omitted = {}, {}, {}
     for position, leaf in enumerate(leaves):
         first = outline.first(position)
@@ -199,14 +199,6 @@ def _model_entries(
             {keys[p]: merged[p] for p in range(len(keys)) if outline.first(p) in adapted}
         )
     return entries, regions, omitted
-
-
-def _altered(train_state: TrainState) -> Picks:
-    """The elements of the unmerged model that may differ from the first model's."""
-    trained = {
-        leaf.position: leaf.pick for leaf in train_state.layout.trained if not leaf.factoring
-    }
-    return union_by_leaf(train_state.altered, trained)
 
 
 def _checksum(leaf: Any, stored: Pick) -> str:
@@ -250,7 +242,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
     arrays = _arrays(saved, layout, outline)
     changes = map(differing, Outline(current).leaves, outline.leaves)
-    altered = union_by_leaf(_altered(own), dict(enumerate(changes)))
+    altered = union_by_leaf(own.altered_so_far(), dict(enumerate(changes)))
     new = TrainState(own.optimizer, layout, arrays, state, None, (), altered, steps, skipped)
     new = new.restarted()
     opt_state = saved.filled("optimizer", new.opt_state)

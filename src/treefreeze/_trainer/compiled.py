@@ -47,7 +47,7 @@ class CompiledStep:
                 return _loop(traced_once, stored, *others)
 
         # Left to itself, XLA may return an array in another sharding than it came in.
-        kept = shardings and StepResult(shardings, *[None] * 5)
+        kept = shardings and StepResult(stored=shardings)
         donated = (0,) if step.options.donate else ()
         self.once = jax.jit(train_step, donate_argnums=donated, out_shardings=kept)
         self._loop = jax.jit(train_steps, donate_argnums=donated, out_shardings=(kept, None, None))

@@ -174,7 +174,8 @@ class Flags(NamedTuple):
             f"or infinity into {listed(self.names.culprits(self._on_host()))}, or the optimiser's "
             "moments for that. The trainer holds the last finite model. To find the cause, print "
             "treefreeze.diagnose(loss, trainer.model, *batch, trainable=trainer.selection) for "
-            "that batch. To skip such steps and go on, wrap the optimiser in optax.apply_if_finite."
+            "that batch. To skip such steps and go on, wrap the whole optimiser in "
+            "optax.apply_if_finite."
         )
 
     def _on_host(self) -> np.ndarray:

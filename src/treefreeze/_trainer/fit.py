@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -21,14 +22,37 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 # Ctrl-C and the progress bar wait for one call of the compiled loop.
 _SECONDS_IN_A_CALL = 0.2
 
-# By its `id`, an iterator and a batch that was drawn from it, but for which no step was taken.
-Drawn = dict[int, tuple[Iterator[Any], Any]]
+
+class SpareBatch:
+    """A batch that was drawn while a step ran, after which `fit` stopped."""
+
+    def __init__(self) -> None:
+        self._source: Callable[[], Any] = lambda: None
+        self._batch: Any = None
+
+    def keep(self, batches: Any, batch: Any) -> None:
+        """Keep it, if `batches` goes on from where it is: an `__iter__` that does more restarts."""
+        code = getattr(getattr(type(batches), "__iter__", None), "__code__", None)
+        if isinstance(batches, Iterator) and not (code and code.co_names):
+            self._batch = batch
+            try:
+                self._source = weakref.ref(batches)  # A generator that was dropped must close.
+            except TypeError:
+                self._source = lambda: batches
+
+    def followed_by(self, batches: Any) -> Iterator[Any]:
+        """The batches, after the spare one if it came from them."""
+        if self._source() is batches:
+            batch, self._batch, self._source = self._batch, None, lambda: None
+            yield batch
+        for batch in batches:
+            yield batch
 
 
 def fit(
     run: Run,
     batches: Any,
-    drawn: Drawn,
+    spare: SpareBatch,
     steps: int | None,
     progress: bool,
     callback: Callable[[Any], Any] | None,
@@ -45,7 +69,7 @@ def fit(
     if batches is None:
         stretches = _without_data(run, total or 0, every if callback else MOST_STEPS, was_refused)
     else:
-        stretches = _with_data(run, batches, drawn, steps, was_refused)
+        stretches = _with_data(run, batches, spare, steps, was_refused)
     run.finished()
     display = progress_display(total) if progress else contextlib.nullcontext(lambda *_: None)
     with display as report:
@@ -53,8 +77,12 @@ def fit(
         for last in stretches:
             loss = last.result[0] if run.options.objective.has_aux else last.result
             losses.add(loss if last.losses is None else last.losses)
-            is_due = callback is not None and losses.count % every == 0
-            if is_due and callback and (was_refused() or _is_true(callback(last.result))):
+            is_due = losses.count % every == 0
+            if (
+                callback is not None
+                and is_due
+                and (was_refused() or _is_true(callback(last.result)))
+            ):
                 break
         values = losses.finish()
     run.finished()
@@ -65,20 +93,19 @@ def fit(
 
 
 def _with_data(
-    run: Run, batches: Any, drawn: Drawn, steps: int | None, was_refused: Callable[..., bool]
+    run: Run, batches: Any, spare: SpareBatch, steps: int | None, was_refused: Callable[..., bool]
 ) -> Iterator[Taken]:
-    """Each batch is loaded while the device works on the step before, which may yet be refused.
-
-    It waits in `drawn` meanwhile, so that the next `fit` on the same iterator starts with it.
-    """
-    takes_one, iterator = _takes_one_argument(run.options.objective.of_batch), iter(batches)
-    waiting = drawn.get(id(iterator), ())[1:]
-    for batch in itertools.islice(itertools.chain(waiting, iterator), steps):
-        if iterator is batches:  # Any other iterable starts afresh.
-            drawn[id(iterator)] = iterator, batch
-        if was_refused():
+    takes_one = _takes_one_argument(run.options.objective.of_batch)
+    # The device works on the last step while the next batch is loaded.
+    for batch in itertools.islice(spare.followed_by(batches), steps):
+        goes_on = False
+        try:
+            goes_on = not was_refused()
+        finally:
+            if not goes_on:
+                spare.keep(batches, batch)
+        if not goes_on:
             return
-        drawn.pop(id(iterator), None)
         yield run.step((_arguments(batch, takes_one), {}))
         if was_refused(wait=False):
             return

@@ -204,14 +204,11 @@ class Ready(NamedTuple):
             return now._settled(now.train_state())
         return now
 
-    def counting(self, refusals: int, unread: Sequence[Flags]) -> "Ready":
-        """The run once some of its flags have been read."""
-        return Ready(*self[:5], self.skipped + refusals, unread)
-
     def _settled(self, train_state: TrainState, batch: Sequence[Operand] = ()) -> "Ready":
-        return self.of(self.setup.step.options, train_state, self, batch)._replace(
-            unread=self.unread
-        )
+        """The same run, placed and bundled again."""
+        now = self.of(self.setup.step.options, train_state, self, batch)
+        now.setup.step.fallbacks.update(self.setup.step.fallbacks)
+        return now._replace(unread=self.unread)
 
     def _with_changes(self, changed: dict[int, Array]) -> "Ready":
         """The run with other values for some of its read-only arrays."""

@@ -81,8 +81,8 @@ class Run:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """A context in which no other thread, and no signal handler, takes a step."""
-        with HeldSignals(), self._lock, self._precision():
+        """A context in which no other thread takes a step. To replace the value, hold signals."""
+        with self._lock, self._precision():
             yield
 
     def ready(self) -> Ready:
@@ -93,7 +93,7 @@ class Run:
 
     def finished(self) -> Ready:
         """`ready`, once the device has finished. It warns of a step that was refused."""
-        with self.locked():
+        with HeldSignals(), self.locked():
             self._read_flags(self.ready(), wait=True)
             return self.ready()
 
@@ -114,13 +114,13 @@ class Run:
 
     def change(self, change: Callable[[TrainState], TrainState], recompile: bool = False) -> None:
         """Go on from a changed state. If `change` raises, the run is as it was."""
-        with self.locked():
+        with HeldSignals(), self.locked():
             now = self.finished()
             self._now = Ready.of(self.options, change(now.train_state()), now, recompile=recompile)
 
     def restore(self, read: Callable[[TrainState], TrainState]) -> None:
         """`change`, which also revives a lost run. That one offers `read` zeros for its values."""
-        with self.locked():
+        with HeldSignals(), self.locked():
             try:
                 own = self.finished().train_state()
             except RuntimeError:
@@ -131,18 +131,21 @@ class Run:
 
     def lower(self, call: Call) -> jax.stages.Lowered:
         with self.locked():
-            self._now, program, batch = _prepared(self.ready(), call)
-            return program.once.lower(*self._now.arguments(), batch)
+            with HeldSignals():
+                now, program, batch = _prepared(self.ready(), call)
+                self._now = now
+            return program.once.lower(*now.arguments(), batch)
 
     def step(self, call: Call, count: int | None = None) -> Taken:
         """Take one step, without waiting for the device; or up to `count` on no data, and wait."""
-        with HeldSignals(), self._lock, self._precision():  # `locked`, less a generator's cost
+        with HeldSignals(), self._lock, self._precision():  # `locked`, but quicker
             now = self.ready()
             try:
                 self._now = Busy(now)
                 now, program, batch = _prepared(now, call)
                 watched = {} if program.has_run else _frozen_statistics(now)
-                now, taken = _stepped(now, program, batch if any(call) else None, count)
+                has_data = bool(call[0] or call[1])
+                now, taken = _stepped(now, program, batch if has_data else None, count)
             except BaseException as error:
                 if now.buffers.are_deleted():
                     self._lose(now, error)
@@ -165,7 +168,7 @@ class Run:
                     refused.append(flags)
         except Exception as error:
             self._lose(now, error)
-        self._now = now.counting(len(refused), unread)
+        self._now = now._replace(skipped=now.skipped + len(refused), unread=unread)
         if refused:
             warn(refused[0].message(), RuntimeWarning)
 

@@ -91,12 +91,26 @@ class TrainState:
         pairs = zip(map(as_strong_array, own), map(as_strong_array, initial), strict=True)
         return any(differing(*pair) is not False for pair in pairs)
 
+    def direct_picks(self) -> Picks:
+        """The elements that train in the leaves themselves, rather than through factors."""
+        return {leaf.position: leaf.pick for leaf in self.layout.trained if not leaf.factoring}
+
+    def altered_so_far(self) -> Picks:
+        """The elements of the unmerged model that may differ from the first model's."""
+        moved, layout = self.direct_picks(), self.layout
+        if self.steps == 0:  # Only a rule, or JAX's own rounding, has touched them.
+            limits = limits_of(layout)
+            for leaf in layout.trained:
+                is_rounded = leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
+                may_be_number = not layout.outline.shapes[leaf.position]
+                if not (leaf.mappings or leaf.position in limits or is_rounded or may_be_number):
+                    moved.pop(leaf.position, None)
+        return union_by_leaf(self.altered, moved)
+
     def altered_outside_params(self) -> list[str]:
         """The floating leaves with changes that `params` does not hold, as after a `reselect`."""
-        layout = self.layout
-        held = {leaf.position: leaf.pick for leaf in layout.trained if not leaf.factoring}
-        changed = sorted(difference_by_leaf(self.altered, held))
-        return [layout.names[p] for p in changed if is_inexact_array_like(layout.kept[p])]
+        changed, kept = difference_by_leaf(self.altered, self.direct_picks()), self.layout.kept
+        return [self.layout.names[p] for p in sorted(changed) if is_inexact_array_like(kept[p])]
 
     def annotated(self) -> AnnotatedOptState:
         slots = slots_of(self.optimizer, self.opt_state, self.layout, self.arrays)
@@ -148,7 +162,8 @@ def with_snapshots(layout: Layout, trusted: Sequence[Any] = ()) -> Layout:
 
 def with_params(old: TrainState, params: PyTree) -> TrainState:
     arrays = list(map(placed_like, old.arrays, old.layout.arrays_of(params)))
-    return dataclasses.replace(old, arrays=within_limits(old.layout, arrays))
+    altered = union_by_leaf(old.altered, old.direct_picks())
+    return dataclasses.replace(old, arrays=within_limits(old.layout, arrays), altered=altered)
 
 
 def after_new_values(old: TrainState, new: TrainState) -> TrainState:
@@ -260,12 +275,16 @@ def _form(layout: Layout, leaf: TrainedLeaf) -> object:
 
 def _unmerged(old: TrainState, layout: Layout, staying: Picks) -> tuple[Layout, Picks]:
     """Undo the merge of the factors that go on training, in the leaves that `layout` keeps."""
-    kept, altered = list(layout.kept), dict(old.altered)
-    for leaf in old.layout.trained:
-        position = leaf.position
-        going_on = staying.get(position, False) if leaf.factoring else False
+    kept, altered = list(layout.kept), old.altered_so_far()
+    for parameter, up in zip(old.layout.parameters, old.arrays, strict=True):
+        if parameter.factor != "up":
+            continue
+        leaf, position = parameter.leaf, parameter.leaf.position
+        base, going_on = old.layout.kept[position], staying.get(position, False)
+        if not on_host(up).any():  # These factors have learnt nothing.
+            kept[position] = None if kept[position] is None else base
+            continue
         if going_on is not False:
-            base = old.layout.kept[position]
             all_go_on = difference(leaf.pick, going_on) is False
             kept[position] = (
                 base if all_go_on else put(going_on, kept[position], take(going_on, base))

@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -15,8 +17,9 @@ from treefreeze._errors import quoted
 from treefreeze._filters.jit import flatten_result
 from treefreeze._filters.updates import apply_updates
 from treefreeze._optim import compat
-from treefreeze._optim.cohorts import Cohort, update_by_cohort
+from treefreeze._optim.cohorts import Cohort, encode_cohorts, update_by_cohort
 from treefreeze._optim.slots import Slot, SlotKind, slots_of
+from treefreeze._regions.arrays import sharded_like
 from treefreeze._regions.picks import fingerprint
 from treefreeze._rules.mapped import to_model
 from treefreeze._specs.spec import Spec
@@ -63,11 +66,11 @@ class StepResult(NamedTuple):
     """
 
     stored: list[Any]
-    bundling: Any
-    changed: Any
-    flags: Any
-    flag_names: Any
-    result: Any
+    bundling: Any = None
+    changed: Any = None
+    flags: Any = None
+    flag_names: Any = None
+    result: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +123,10 @@ class Step:
         )
         return step, [as_strong_array(x) for x in (*train_state.arrays, *state, *moments)], readonly
 
+    @functools.cached_property
+    def encoded_cohorts(self) -> np.ndarray | None:
+        return encode_cohorts(self.cohorts)
+
     def parts(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """The parameters, the state and the optimiser's state among plain stored arrays."""
         params, both = self.sizes[0], sum(self.sizes)
@@ -162,8 +169,7 @@ class Step:
         running = {p: x for p, x in loss_result.changed.items() if p in places and p not in trained}
         old = [*state, *(readonly[places[position]] for position in running)]
         new = [*loss_result.state, *running.values()]
-        if compat.skips_nonfinite(self.opt_state(moments)):
-            new, grads = _skipped_if_nonfinite(old, new, grads)
+        new, grads = _skipped_if_nonfinite(self.opt_state(moments), old, new, grads)
 
         def advance(plain: list[Array]) -> list[Array]:
             arrays, _, moments = self.parts(plain)
@@ -218,17 +224,21 @@ class Step:
         return list(map(as_strong_array, arrays)), results[len(arrays) :]
 
 
-def _skipped_if_nonfinite(old: Operands, new: Operands, grads: PyTree) -> tuple[Operands, PyTree]:
-    """The next state and the gradient, such that a batch that spoils the state is skipped whole.
-
-    The optimiser sees only the gradient, so a NaN there is what tells it to skip.
-    """
-    if not any(map(is_inexact_array, new)):
+def _skipped_if_nonfinite(
+    opt_state: PyTree, old: Operands, new: Operands, grads: PyTree
+) -> tuple[Operands, PyTree]:
+    """The next state and the gradient, so that `apply_if_finite` skips a bad batch whole."""
+    kinds = list(compat.state_types(opt_state))
+    if compat.SKIPS_NONFINITE not in kinds or not any(map(is_inexact_array, new)):
         return new, grads
-    old = list(map(in_dtype_of, new, old))
-    is_bad = any_became_nonfinite(old, new)
-    state = [jnp.where(is_bad, a, b) for a, b in zip(old, new, strict=True)]
-    return state, jax.tree.map(lambda g: jnp.where(is_bad, jnp.nan, g), grads)
+    old = list(map(sharded_like, new, map(in_dtype_of, new, old)))
+    skips = any_became_nonfinite(old, new)
+    if type(opt_state).__name__ == compat.SKIPS_NONFINITE:
+        # It sees only the gradient. Around all else, it is safe to tell it by a NaN there.
+        grads = jax.tree.map(lambda g: jnp.where(skips, jnp.nan, g), grads)
+    else:
+        skips &= ~jnp.stack([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]).all()
+    return [jnp.where(skips, a, b) for a, b in zip(old, new, strict=True)], grads
 
 
 def _projected_for_check(layout: Layout, before: Operands, after: Operands) -> Operands:

@@ -26,7 +26,7 @@ from treefreeze._split.planning import plan
 from treefreeze._split.split import Rest, altered_rest, layout_of
 from treefreeze._split.values import initial_arrays
 from treefreeze._trainer import checkpoint
-from treefreeze._trainer.fit import Drawn, fit
+from treefreeze._trainer.fit import SpareBatch, fit
 from treefreeze._trainer.objective import Objective
 from treefreeze._trainer.placement import mesh_of_traced
 from treefreeze._trainer.ready import OPT_STATE, PARAMS, STATE
@@ -125,7 +125,7 @@ class Trainer(Generic[_Model]):
         self._run = Run(Options(objective, donate, check_finite, trace), first.restarted())
         self._originals = _numpy_originals(layout.kept, first.layout.kept)
         self._evaluate = _evaluator()
-        self._drawn: Drawn = {}
+        self._spare = SpareBatch()
 
     @property
     def model(self) -> _Model:
@@ -153,9 +153,7 @@ class Trainer(Generic[_Model]):
     def rest(self) -> Rest:
         """The rest of the model: `combine(trainer.params, trainer.rest)` is `trainer.model`."""
         last = self._run.last
-        return altered_rest(
-            last.layout, last.remainder.altered_outside_params() if last.steps else ()
-        )
+        return altered_rest(last.layout, last.remainder.altered_outside_params())
 
     @property
     def state(self) -> PyTree:
@@ -169,12 +167,13 @@ class Trainer(Generic[_Model]):
         """The optimiser's state, which is over `params`. With them, it is enough to resume from.
 
         After `reselect`, some elements may have taken fewer steps than its counters say. It then
-        has more leaves, which record that, but is still indexed as Optax's own state is.
+        has one more leaf, which records that. It is indexed as Optax's own state is, which is its
+        `.optax_state`.
         """
         with self._run.locked():
             now = self._run.ready()
             opt_state = now.setup.step.opt_state(now.read(OPT_STATE))
-        return with_cohorts(opt_state, now.remainder.cohorts, now.layout.parameters)
+        return with_cohorts(opt_state, now.setup.step.encoded_cohorts)
 
     @property
     def selection(self) -> Selection:
@@ -253,7 +252,7 @@ class Trainer(Generic[_Model]):
             raise ValueError(f"`every` is a whole number of steps, at least 1, and is {every!r}.")
         bound = None if callback is None else functools.partial(callback, self)
         with ShortTraceback():
-            return fit(self._run, batches, self._drawn, steps, progress, bound, every)
+            return fit(self._run, batches, self._spare, steps, progress, bound, every)
 
     def evaluate(self, fun: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call `fun(model, *args, **kwargs)` on the current model, and copy nothing large.
@@ -285,7 +284,8 @@ class Trainer(Generic[_Model]):
 
         Args:
             model: A model with the same names and shapes, such as a pruned one. An element that
-                is unchanged keeps its master. Under `low_rank`, pass `params` instead.
+                is unchanged keeps its master. Under `low_rank`, pass `params` instead. With a
+                mutable leaf, such as a config object, the step compiles again.
             params: A tree like `trainer.params`, inside any bounds.
             optimizer: Another optimiser, such as one with a new learning rate. Each state in its
                 chain is kept if the old one had a state of that type and those shapes. Injected

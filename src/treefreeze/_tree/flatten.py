@@ -141,13 +141,16 @@ def _hashable_key(leaf: Any) -> Any:
 
 def may_change_in_place(leaf: Any) -> bool:
     """Whether a static leaf can change and still have the same key, as a mutable config can."""
-    if is_array_like(leaf):
+    if is_array_like(leaf) or hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
         return False
-    if dataclasses.is_dataclass(kind := type(leaf)) and not kind.__dataclass_params__.frozen:  # pyright: ignore[reportAttributeAccessIssue]
-        return True
-    has_fields = getattr(leaf, "__dict__", getattr(leaf, "__slots__", None))
-    is_plain_object = kind.__hash__ is object.__hash__ and bool(has_fields) and not callable(leaf)
-    return is_plain_object or _hashable_key(leaf) == id(leaf)
+    if dataclasses.is_dataclass(kind := type(leaf)):
+        fields = [getattr(leaf, field.name, None) for field in dataclasses.fields(kind)]
+        is_frozen = kind.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+        if not is_frozen or any(map(may_change_in_place, flatten(fields)[0])):
+            return True
+    elif kind.__hash__ is object.__hash__:
+        return bool(getattr(leaf, "__dict__", getattr(leaf, "__slots__", None)))
+    return _hashable_key(leaf) == id(leaf)
 
 
 def is_own_key(leaf: Any) -> bool:
