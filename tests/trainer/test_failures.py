@@ -1,8 +1,8 @@
 """Errors that come after `step` has returned, and signals at any moment."""
 
+import contextlib
 import signal
 import threading
-import time
 
 import jax
 import jax.numpy as jnp
@@ -84,14 +84,15 @@ class AlarmError(BaseException):
 
 
 @NEEDS_TIMERS
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a GC callback
 def test_a_handler_that_raises_at_any_moment_loses_no_step_and_no_handler(handlers):
     def alarm(*_):
+        rung.append(True)
         raise AlarmError
 
     def steps_until_the_alarm(seconds):
         signal.setitimer(signal.ITIMER_REAL, seconds)
-        deadline = time.monotonic() + 10
-        while time.monotonic() < deadline:
+        while not rung:
             trainer.step(x)
 
     trainer, x = tfz.Trainer(lambda w, x: w * x, 0.0, optax.sgd(1.0)), jnp.ones(())
@@ -100,7 +101,8 @@ def test_a_handler_that_raises_at_any_moment_loses_no_step_and_no_handler(handle
     for number, handler in own.items():
         handlers(number, handler)
     for seconds in np.random.default_rng(0).uniform(1e-5, 3e-4, 1000):
-        with pytest.raises(AlarmError):
+        rung = []
+        with contextlib.suppress(AlarmError):
             steps_until_the_alarm(seconds)
         assert {number: signal.getsignal(number) for number in own} == own
     assert trainer.model == -trainer.steps
