@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.tree_util as jtu
 from jax.extend import core
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 # In newer JAX this is an undeclared alias of `Jaxpr`.
 ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
@@ -38,6 +38,37 @@ def single_device_sharding(device: Any) -> jax.sharding.Sharding:
     return (make or jax.sharding.SingleDeviceSharding)(device)
 
 
+def primitive_name(eqn: JaxprEqn) -> str:
+    """The name of an equation's operation.
+
+    Under flags such as `jax_remat3`, many operations are objects that one primitive calls. Each
+    goes by its class, except that a `checkpoint` keeps its usual name.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name
+    name = type(eqn.params["_prim"]).__name__
+    return "remat2" if name == "RematTraced" else name
+
+
+def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
+    """An equation's parameters, also for a `checkpoint` that keeps them in an object."""
+    is_object = "_prim" in eqn.params and primitive_name(eqn) == "remat2"
+    return eqn.params["_prim"].params if is_object else eqn.params
+
+
+def changed_params(eqn: JaxprEqn, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What `eqn.params` would be, with these `changes` to what `params_of` gives."""
+    if not changes or (params := params_of(eqn)) is eqn.params:
+        return {**eqn.params, **changes}
+    params = {name: changes.get(name, value) for name, value in params.items()}
+    return {"_prim": type(eqn.params["_prim"])(**params | {"jaxpr": close(params["jaxpr"])})}
+
+
+def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """A jaxpr as a closed one. Older JAX has two types, and `checkpoint` holds the open one."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
 def bind_arguments(
     primitive: Primitive, params: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -64,8 +95,18 @@ def while_layout(eqn: JaxprEqn) -> tuple[ClosedJaxpr, ClosedJaxpr, tuple[int, in
 
 def prevents_cse(eqn: JaxprEqn) -> bool:
     """A `checkpoint`'s flag as one bool. It may have one for each operand."""
-    flags = eqn.params["prevent_cse"]
+    flags = params_of(eqn).get("prevent_cse", True)
     return any(flags) if isinstance(flags, tuple) else flags
+
+
+def count_of_constants(eqn: JaxprEqn) -> int:
+    """How many of the first operands of a custom derivative its function closed over."""
+    return eqn.params.get("num_consts", 0)
+
+
+def trace_of(value: object) -> object:
+    """The trace that a tracer belongs to, or `None` for any other value."""
+    return getattr(value, "_trace", None)
 
 
 def is_named_axis_effect(effect: object) -> bool:

@@ -10,7 +10,8 @@ def _names(text: str) -> frozenset[str]:
 
 # Return each operand as it is.
 IDENTITIES = _names("""
-    copy device_put layout_constraint name optimization_barrier sharding_constraint stage
+    CheckpointName copy device_put layout_constraint name optimization_barrier sharding_constraint
+    stage
 """)
 
 # Move or add up elements, and use every one of them.
@@ -75,10 +76,14 @@ RETYPINGS = _names("convert_element_type copy mesh_cast name pvary reshard")
 IN_PLACE = ELEMENTWISE | RETYPINGS | {"stage"}
 
 # Do no more than call their one sub-jaxpr on their operands.
-PLAIN_CALLS = _names("call closed_call jit")
+PLAIN_CALLS = _names("call closed_call eval_jaxpr jit")
 
 # Call a function that has a derivative of its own.
 CUSTOM_CALLS = _names("custom_jvp_call custom_vjp_call")
+
+# The same by kind, with the forms that they take under `jax_custom_jvp3` and `jax_custom_vjp3`.
+CUSTOM_JVPS = _names("CustomJVPTraced custom_jvp_call")
+CUSTOM_VJPS = _names("CustomVJPTraced custom_vjp_call")
 
 # Have a finite derivative wherever their operands and result are finite and of moderate size.
 REGULAR = _names("""

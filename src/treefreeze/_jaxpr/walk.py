@@ -10,7 +10,14 @@ import jax.core
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from treefreeze._compat import ClosedJaxpr, bind_arguments, is_named_axis_effect
+from treefreeze._compat import (
+    ClosedJaxpr,
+    bind_arguments,
+    changed_params,
+    close,
+    is_named_axis_effect,
+    params_of,
+)
 from treefreeze._jaxpr.atoms import Atom, is_plain_array
 from treefreeze._jaxpr.primitives import PLAIN_CALLS
 from treefreeze._types import Operand, Operands, PyTree
@@ -23,7 +30,7 @@ Nesting = tuple[JaxprEqn, ...]
 
 def apply(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> Any:
     """Apply an equation's primitive to new operands. `changes` replace some of its parameters."""
-    functions, params = bind_arguments(eqn.primitive, {**eqn.params, **changes})
+    functions, params = bind_arguments(eqn.primitive, changed_params(eqn, changes))
     with eqn.ctx.manager:
         return eqn.primitive.bind(*functions, *operands, **params)
 
@@ -70,20 +77,15 @@ def trace_closure(fun: Callable[..., list[Any]], *avals: Any) -> tuple[ClosedJax
     jaxpr = closed.jaxpr
     debug_info = jaxpr.debug_info.with_unknown_names()
     invars = [*jaxpr.constvars, *jaxpr.invars]
-    lifted = Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    lifted = Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info, jaxpr.is_high)
     return close(lifted), list(closed.consts)
-
-
-def close(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
-    """A jaxpr as a closed one. Older JAX has two types, and `checkpoint` holds the open one."""
-    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
 def sub_jaxprs(eqn: JaxprEqn) -> list[ClosedJaxpr]:
     """The jaxprs among an equation's parameters: a call's body, a `cond`'s branches and so on."""
     return [
         close(item)
-        for value in eqn.params.values()
+        for value in params_of(eqn).values()
         for item in (value if isinstance(value, tuple) else (value,))
         # Lineax keeps an operator's jaxpr there, without the constants that it needs to run.
         if isinstance(item, ClosedJaxpr) or (isinstance(item, Jaxpr) and not item.constvars)
@@ -110,7 +112,8 @@ def map_sub_jaxprs(eqn: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:
             return rewrite(value)
         return tuple(map(visit, value)) if type(value) is tuple else value
 
-    return eqn.replace(params={name: visit(value) for name, value in eqn.params.items()})
+    changes = {name: visit(value) for name, value in params_of(eqn).items()}
+    return eqn.replace(params=changed_params(eqn, changes))
 
 
 def inline_calls(
@@ -147,7 +150,8 @@ def inline_calls(
 
     jaxpr = closed.jaxpr
     outvars = splice(closed, jaxpr.invars, source_info_util.NameStack())
-    flat = Jaxpr(list(consts), jaxpr.invars, outvars, eqns, jaxpr.effects, jaxpr.debug_info)
+    unchanged = jaxpr.effects, jaxpr.debug_info, jaxpr.is_high
+    flat = Jaxpr(list(consts), jaxpr.invars, outvars, eqns, *unchanged)
     return ClosedJaxpr(flat, list(consts.values()))
 
 
@@ -162,7 +166,7 @@ def split_list(items: Iterable[Any], *sizes: int) -> list[list[Any]]:
 
 def all_jaxprs(eqn: JaxprEqn) -> list[Jaxpr | ClosedJaxpr]:
     """`sub_jaxprs`, and also those that other libraries' primitives hold and that cannot be run."""
-    return [body for body in jax.tree.leaves(eqn.params) if isinstance(body, Jaxpr | ClosedJaxpr)]
+    return [x for x in jax.tree.leaves(params_of(eqn)) if isinstance(x, Jaxpr | ClosedJaxpr)]
 
 
 def nested(eqns: Iterable[JaxprEqn], bodies: _Bodies = sub_jaxprs) -> Iterator[Nesting]:
@@ -200,6 +204,9 @@ def switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Operand, args: Opera
 
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
+    # An operation may write to a mutable reference without declaring it.
+    if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars):
+        return True
     # JAX also records the use of a named axis as an effect, but that can be repeated freely.
     return not all(map(is_named_axis_effect, eqn.effects))
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._compat import ClosedJaxpr, prevents_cse, scan_layout, while_layout
+from treefreeze._compat import ClosedJaxpr, prevents_cse, primitive_name, scan_layout, while_layout
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import Atom, is_among, is_inexact, is_plain_array
 from treefreeze._jaxpr.dataflow import dependents, reads_into_condition, with_carry
@@ -109,7 +109,7 @@ def predict_supports(
 def _push_supports(
     eqn: JaxprEqn, probe: Probe, masks: list[Mask], varying: list[bool]
 ) -> list[Mask]:
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     floats = [mask for mask, atom in zip(masks, eqn.invars, strict=True) if is_inexact(atom)]
     if all(mask is ALL for mask in floats) or not any(map(is_inexact, eqn.outvars)):
         raise NoRule
@@ -218,7 +218,7 @@ class _Pass:
         tested, endings = _tested(probe), []
 
         def step(eqn: JaxprEqn, operands: Operands) -> Operands:
-            name, results = eqn.primitive.name, None
+            name, results = primitive_name(eqn), None
             linear = [is_among(atom, cotangents) for atom in eqn.invars]
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:

@@ -9,7 +9,7 @@ import functools
 import jax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import ClosedJaxpr, prevents_cse, scan_layout, while_layout
+from treefreeze._compat import ClosedJaxpr, params_of, prevents_cse, scan_layout, while_layout
 from treefreeze._jaxpr.dataflow import perturbed_variables, with_carry
 from treefreeze._jaxpr.walk import evaluate, scan_like, split_list, sub_jaxprs, switch
 from treefreeze._nan_safe.engine import Plan, pull, rule, run_masked
@@ -30,7 +30,7 @@ def _checkpoint(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     context = body_context(probe, eqn.invars, _continuous(eqn, probe))
     run = jax.checkpoint(
         lambda seeds, args: run_masked(body, args, perturbed, seeds, context),
-        policy=eqn.params["policy"],
+        policy=params_of(eqn)["policy"],
         prevent_cse=prevents_cse(eqn),
     )
     found = pull(Probe(body, probe.values(eqn.invars), perturbed, context), masks)

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._compat import ClosedJaxpr
+from treefreeze._compat import ClosedJaxpr, primitive_name
 from treefreeze._jaxpr.atoms import Atom, is_inexact, is_plain_array
 from treefreeze._jaxpr.derivatives import with_tangent_of
-from treefreeze._jaxpr.walk import bind, evaluate, source_of
+from treefreeze._jaxpr.walk import bind, evaluate, has_side_effects, source_of
 from treefreeze._nan_safe.masks import ALL, Mask, complement, is_partial, reshaped_for, union
 from treefreeze._nan_safe.probe import Context, NoRule, Probe
 from treefreeze._types import Operand, Operands
@@ -84,7 +84,7 @@ def replay(probe: Probe, args: Sequence[Operand], seeds: Sequence[Mask]) -> Oper
     # make the masks disagree with the program.
     def step(eqn: JaxprEqn, operands: Operands) -> Sequence[Operand]:
         chosen = all(var in probe.computed and not is_inexact(var) for var in eqn.outvars)
-        if chosen and not eqn.effects:
+        if chosen and eqn.outvars and not has_side_effects(eqn):
             return probe.values(eqn.outvars)
         results = _run(eqn, plans[eqn], operands, [probe.is_tangent(atom) for atom in eqn.invars])
         return [
@@ -122,11 +122,11 @@ def _plan(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
         return ordinary
     if all(mask is None for mask in masks):
         return Plan([None] * len(eqn.invars))
-    if eqn.primitive.name not in RULES:
+    if primitive_name(eqn) not in RULES:
         return ordinary
     try:
         with eqn.ctx.manager:
-            return RULES[eqn.primitive.name](eqn, probe, masks)
+            return RULES[primitive_name(eqn)](eqn, probe, masks)
     except NoRule:
         return ordinary
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from treefreeze._compat import primitive_name
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import (
     Atom,
@@ -203,7 +204,7 @@ class Hazards:
 
     def is_singular(self, eqn: JaxprEqn) -> bool:
         """Whether the operation itself may meet a singularity."""
-        name = eqn.primitive.name
+        name = primitive_name(eqn)
         if name in _HARMLESS or not any(map(is_inexact, eqn.outvars)) or not eqn.invars:
             return False
         if name == "div":

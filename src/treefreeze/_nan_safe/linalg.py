@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from treefreeze._compat import ClosedJaxpr
+from treefreeze._compat import ClosedJaxpr, close
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import atom_shape, dot_axes
-from treefreeze._jaxpr.walk import close, split_list
+from treefreeze._jaxpr.walk import split_list
 from treefreeze._nan_safe.constants import constant_zero
 from treefreeze._nan_safe.custom import with_guarded_jvp
 from treefreeze._nan_safe.engine import Plan, pull, rule

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from treefreeze._compat import scan_layout
+from treefreeze._compat import primitive_name, scan_layout
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import Atom, is_complex, is_inexact
 from treefreeze._jaxpr.walk import any_nested, bind, split_list, sub_jaxprs
@@ -227,7 +227,7 @@ def _is_continuous(eqn: JaxprEqn, probe: Probe) -> Mask:
 
 def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
     """Whether an equation's operands are away from the values at which it jumps."""
-    name, atoms = eqn.primitive.name, eqn.invars
+    name, atoms = primitive_name(eqn), eqn.invars
     if name in primitives.COMPARISONS - {"is_finite"} and is_inexact(atoms[0]):
         return jnp.all(probe[atoms[0]] != probe[atoms[1]])
     if name in ("sign", "rem") and is_inexact(atoms[0]):
