@@ -13,7 +13,7 @@ from treefreeze._calls.arguments import first_by_position
 from treefreeze._calls.tracing import ShortTraceback, value_and_aux, watch_for_mutation
 from treefreeze._calls.wrapper import Wrapper
 from treefreeze._combined.combined import call_combined, log_fallbacks, why_no_saving
-from treefreeze._regions.arrays import on_mesh_of
+from treefreeze._regions.arrays import in_memory_of, on_device, on_mesh_of
 from treefreeze._regions.picks import TracedPick, as_mask
 from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -322,10 +322,12 @@ class _SplitCall:
         """Give each derivative its leaf's full shape. The tree has a model for each output."""
 
         def full(derivative: Array, position: int) -> Array:
-            pick = self._picks[position]
+            pick, leaf = self._picks[position], self._outline.leaves[position]
+            if pick is True:
+                return derivative
             if position in self._packed and isinstance(pick, Region):
-                return _unpacked(derivative, pick, self._outline.leaves[position])
-            return _zero_outside(derivative, pick)
+                return in_memory_of(leaf, _unpacked(derivative, pick, on_device(leaf)))
+            return in_memory_of(leaf, _zero_outside(on_device(derivative), pick))
 
         leaves, treedef = jax.tree.flatten(derivatives)
         return treedef.unflatten(map(full, leaves, itertools.cycle(self._picks)))
@@ -389,8 +391,6 @@ def _unpacked(derivative: Array, region: Region, leaf: Any) -> Array:
 
 def _zero_outside(derivative: Array, pick: TracedPick) -> Array:
     """Zero a derivative whose last axes are the leaf's, outside of what is picked."""
-    if pick is True:
-        return derivative
     mask = as_mask(pick)
     mask = mask.reshape((1,) * (derivative.ndim - mask.ndim) + mask.shape)
     return jnp.where(mask, derivative, jnp.zeros((), derivative.dtype))

@@ -1,8 +1,9 @@
 """Moving array elements without changing their bits, and keeping arrays sharded as they were."""
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,16 +16,51 @@ from jaxtyping import Array, ArrayLike, Bool, Shaped
 from treefreeze._tree.leaves import is_traced, on_devices
 from treefreeze._types import Operand
 
+_Space = jax.memory.Space
+
+# Whether narrow floats are moved as integers. A `jit` around a move must take it as static.
+KEEPS_BITS = contextvars.ContextVar("keeps_bits", default=True)
+
 
 def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[Array, "..."]:
     """`move(where, *arrays)`, for a `move` that only copies elements among arrays of one dtype.
 
     XLA widens bfloat16 and float8 even to copy them, which rewrites NaNs and can cost a
     temporary as large as the array. As integers they are left alone.
+
+    The result is in device memory, wherever the arrays are.
     """
-    if integers_for(arrays[0].dtype) is None:
+    arrays = tuple(map(on_device, arrays))
+    if integers_for(arrays[0].dtype) is None or not KEEPS_BITS.get():
         return move(where, *arrays)
     return _move_as_integers(move, where, arrays)
+
+
+@contextlib.contextmanager
+def moving_tangents() -> Iterator[None]:
+    """A context in which floats are moved as floats, since JAX cannot transpose a bitcast."""
+    token = KEEPS_BITS.set(False)
+    try:
+        yield
+    finally:
+        KEEPS_BITS.reset(token)
+
+
+def on_device(array: Any) -> Any:
+    """An array that may be offloaded to the host's memory, in the device's."""
+    return jax.device_put(array, _Space.Device) if _is_offloaded(array) else array
+
+
+def in_memory_of(model: Any, array: Any) -> Any:
+    """`array`, offloaded if `model` is."""
+    if _is_offloaded(array) or not _is_offloaded(model):
+        return array
+    # Without `src`, JAX would leave the cotangent on the host.
+    return jax.device_put(array, _Space.Host, src=_Space.Device)
+
+
+def _is_offloaded(array: object) -> bool:
+    return isinstance(array, jax.Array) and jax.typeof(array).memory_space == _Space.Host
 
 
 def integers_for(dtype: Any) -> np.dtype | None:

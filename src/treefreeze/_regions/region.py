@@ -11,10 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Inexact, Integer, Shaped
 
-from treefreeze._regions.arrays import choose, move_exactly, sharded_like
+from treefreeze._regions.arrays import (
+    KEEPS_BITS,
+    choose,
+    in_memory_of,
+    move_exactly,
+    on_device,
+    sharded_like,
+)
 from treefreeze._tree.leaves import NUMPY, is_too_wide, is_traced
 from treefreeze._types import NDArray, Operand, Shape
 
@@ -78,7 +86,7 @@ class Region(abc.ABC):
             return np.array(array[self.on_host().key()])
         if spans := self._spans_in(array):
             return move_exactly(functools.partial(_slice, spans), None, array)
-        return _take(self, array)
+        return _take(self, array, KEEPS_BITS.get())
 
     def put(self, array: Any, values: Any) -> Any:
         """`array` with the region's elements replaced by packed `values` of the same dtype."""
@@ -90,8 +98,10 @@ class Region(abc.ABC):
             result[self.on_host().key()] = np.asarray(values)
             return result
         if spans := self._spans_in(array):
-            return move_exactly(functools.partial(_update_slice, spans), None, array, values)
-        return _put(self, array, values)
+            result = move_exactly(functools.partial(_update_slice, spans), None, array, values)
+        else:
+            result = _put(self, array, values, KEEPS_BITS.get())
+        return in_memory_of(array, result)
 
     def spread(self, values: Operand, like: Operand) -> Shaped[Array, "..."]:
         """A full-size array, sharded as `like` is, of zeros with `values` in the region."""
@@ -274,8 +284,8 @@ def _explicit_sharding(array: Array) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
-@functools.partial(jax.jit, inline=True)
-def _take(region: Region, array: Array) -> Array:
+@functools.partial(jax.jit, inline=True, static_argnums=2)
+def _take(region: Region, array: Array, _keeps_bits: bool) -> Array:
     def gather(region: Region, array: Array) -> Array:
         sharding = _explicit_sharding(array)
         packed = sharding and region.packed_sharding(sharding)
@@ -284,8 +294,8 @@ def _take(region: Region, array: Array) -> Array:
     return move_exactly(gather, region, jnp.asarray(array))
 
 
-@functools.partial(jax.jit, inline=True)
-def _put(region: Region, array: NDArray, values: Array) -> Array:
+@functools.partial(jax.jit, inline=True, static_argnums=3)
+def _put(region: Region, array: NDArray, values: Array, _keeps_bits: bool) -> Array:
     def scatter(region: Region, array: Array, values: Array) -> Array:
         sharding = _explicit_sharding(array)
         return array.at[region.key()].set(values, out_sharding=sharding, **_PROMISES)
@@ -313,20 +323,42 @@ def put_by_gather(
     """
     if not all(jax.typeof(x).sharding.mesh.empty for x in (array, values)):
         return points.put(array, values)
-    flat_places, padding = places.reshape(-1), (0, places.size - points.size)
+    return in_memory_of(array, _put_by_maps(points.flat, places, on_device(array), values))
+
+
+@jax.custom_jvp
+@functools.partial(jax.jit, inline=True)
+def _put_by_maps(flat: Array, places: Array, array: Array, values: Array) -> Array:
+    def put() -> Array:
+        return choose(places >= 0, _gather(values, jnp.maximum(places, 0)), array)
+
+    # The condition always holds, and makes XLA store the result. Otherwise, on a CPU, each use
+    # repeats the choice, and the gather that is left on its own is not vectorised.
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(flat[0] >= 0, put, lambda: array), default=put
+    )
+
+
+@functools.partial(_put_by_maps.defjvp, symbolic_zeros=True)
+def _put_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (flat, places, *_), (*_, array, values) = primals, tangents
+    flat_places, padding = places.reshape(-1), (0, places.size - flat.size)
 
     def spread(_: object, packed: Array) -> Array:
         return jnp.where(flat_places < 0, 0, _gather(packed, jnp.maximum(flat_places, 0)))
 
     def pack(full: Array) -> Array:
-        return jnp.pad(_gather(full, points.flat), padding)
+        return jnp.pad(_gather(full, flat), padding)
 
-    # This is JAX's public way to give a linear map its transpose, to every order and under `vmap`.
-    # It takes square systems only, hence the padding.
-    full = lax.custom_linear_solve(
-        pack, jnp.pad(values, padding), spread, lambda _, cotangent: pack(cotangent)
-    )
-    return choose(places >= 0, full.reshape(points.shape), jnp.asarray(array))
+    terms = [] if isinstance(array, SymbolicZero) else [jnp.where(places < 0, array, 0)]
+    if not isinstance(values, SymbolicZero):
+        # This is JAX's public way to give a linear map its transpose, to every order and under
+        # `vmap`. It takes square systems only, hence the padding.
+        full = lax.custom_linear_solve(
+            pack, jnp.pad(values, padding), spread, lambda _, cotangent: pack(cotangent)
+        )
+        terms.append(full.reshape(places.shape))
+    return _put_by_maps(*primals), functools.reduce(jnp.add, terms)
 
 
 def _gather(vector: Array, indices: Array) -> Array:

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from treefreeze._errors import quoted
+from treefreeze._regions.arrays import in_memory_of, on_device
 from treefreeze._regions.picks import Pick, fingerprint, packed_shape, put, take
 from treefreeze._regions.region import Block
 from treefreeze._rules.rule import Rule
@@ -166,12 +167,13 @@ class Factoring(NamedTuple):
     def merged(self, base: ArrayLike, layers: Pick, down: NDArray, up: NDArray) -> Array:
         """The leaf `base`, with the scaled product of the factors added to those `layers`."""
         base, stacked = jnp.asarray(base), range(self.stacked)
-        old = take(layers, base)
+        old = on_device(take(layers, base))
         out_axes = [axis for axis in range(old.ndim) if axis not in (*stacked, *self.in_axes)]
         order = [*stacked, *self.in_axes, *out_axes]
-        product = (down @ (up * self.scale)).reshape([old.shape[axis] for axis in order])
+        product = jnp.matmul(down, up * self.scale, precision="highest")
+        product = product.reshape([old.shape[axis] for axis in order])
         new = old.astype(product.dtype) + product.transpose(np.argsort(order))
-        return put(layers, base, new.astype(base.dtype))
+        return in_memory_of(base, put(layers, base, new.astype(base.dtype)))
 
     def takes_whole_matrices(self, pick: Pick) -> bool:
         """Whether `pick` is a block of the stacked axes, with all of the others."""
