@@ -139,6 +139,17 @@ def test_frozen_layers_store_no_residuals():
     assert scratch(part) < 0.45 * scratch(everything)
 
 
+@pytest.mark.default_codegen
+def test_frozen_layers_behind_a_custom_vjp_cost_no_backward_product():
+    def apply(w, h):
+        for layer in jnp.unstack(cases.triple_slope(w)):
+            h = jnp.tanh(h @ layer)
+        return h
+
+    halves = tfz.split(normal(8, 64, 64), trainable=tfz.index[-1:])
+    assert flops(lowered_gradient(apply, halves, normal(64, 64))) / (2 * 64**3) < 8 + 1.5
+
+
 @pytest.fixture
 def log(caplog):
     caplog.set_level(logging.INFO, "treefreeze")

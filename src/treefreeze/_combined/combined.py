@@ -11,9 +11,11 @@ from jaxtyping import Array
 
 from treefreeze._calls.tracing import ShortTraceback, trace_call
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._combined.composites import Composite, as_composite
-from treefreeze._combined.rewriter import Rewriter
+from treefreeze._combined.composites import Composite, as_composite, leaves_of
+from treefreeze._combined.rewriter import Rewriter, blame
+from treefreeze._compat import trace_of
 from treefreeze._errors import quoted
+from treefreeze._jaxpr.derivatives import find_stale_rule
 from treefreeze._regions.picks import TracedPick
 from treefreeze._regions.region import Points
 from treefreeze._split.layout import Layout, TrainedLeaf
@@ -124,11 +126,17 @@ def _call_staged(
     def with_model(
         wholes: list[Array], fun: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        traces.append(trace_of(wholes[0]))
         stand_ins = dict(zip(map(id, builders), wholes, strict=True))
         return fun(layout.unflatten([stand_ins.get(id(x), x) for x in leaves]), *args, **kwargs)
 
+    traces: list[object] = []
     avals = [jax.make_jaxpr(builder)().out_avals[0] for builder in builders.values()]
     call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
+    if stale := find_stale_rule(call.program, traces[0]):
+        why = blame(stale, "has a rule that closes over a value computed in the function")
+        model = layout.unflatten(model_leaves(layout, arrays))
+        return fun(model, *args, **kwargs), dict.fromkeys(leaves_of(list(builders)), why)
     rewriter = Rewriter()
     rewriter.mark_perturbed(leaves[leaf.position] for leaf in layout.trained)
     results = rewriter.run(call.program, [*call.inputs, *builders])

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from treefreeze._combined import blocks
+from treefreeze._regions.arrays import in_memory_of, on_device
 from treefreeze._regions.region import Block
 from treefreeze._split.layout import TrainedLeaf
 from treefreeze._types import Operand, Operands, Shape
@@ -125,13 +126,15 @@ Values: TypeAlias = list[Value]
 def common_dtype(*arrays: Operand) -> np.dtype:
     """The dtype that holds all of these, even if the user's code forbids promotion."""
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*arrays)
+        # JAX promotes no 8-bit float, and every wider one holds it.
+        return jnp.result_type(*(x for x in arrays if jnp.result_type(x).itemsize > 1), 0.0)
 
 
 def add_update(old: Operand, update: Operand) -> Operand:
     """A sum that is rounded once, to the dtype of `old`."""
     dtype = common_dtype(old, update)
-    return (old.astype(dtype) + update.astype(dtype)).astype(old.dtype)
+    new = on_device(old).astype(dtype) + update.astype(dtype)
+    return in_memory_of(old, new.astype(old.dtype))
 
 
 def multiply(down: Operand, up: Operand) -> Operand:
@@ -141,7 +144,8 @@ def multiply(down: Operand, up: Operand) -> Operand:
     kept = [[0, *(axis for axis in axes if axis not in ones)] for ones in lone]
     varying = sorted({*kept[0], *kept[1]} - {0})
     down_, up_ = lax.squeeze(down, lone[0]), lax.squeeze(up, lone[1])
-    product = jnp.einsum(down_, kept[0], up_, kept[1], varying)
+    # The user's code has no product here, so it expects none of a product's rounding.
+    product = jnp.einsum(down_, kept[0], up_, kept[1], varying, precision="highest")
     return product.reshape(np.broadcast_shapes(down.shape[1:], up.shape[1:]))
 
 
@@ -151,7 +155,7 @@ def as_composite(
     """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
     pick, factoring = leaf.pick, leaf.factoring
     is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
-    if not (factoring or is_known):
+    if not (factoring or is_known) or not jnp.size(base):
         return None
     base = jnp.asarray(base)
     part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)

@@ -31,10 +31,17 @@ from treefreeze._combined.composites import (
 from treefreeze._combined.rewriter import Rewriter, Rewritten, rewrites
 from treefreeze._combined.shapes import indexed
 from treefreeze._combined.skipping_dot import as_dot_general
-from treefreeze._compat import ClosedJaxpr, prevents_cse, scan_layout, while_layout
+from treefreeze._compat import (
+    ClosedJaxpr,
+    params_of,
+    prevents_cse,
+    primitive_name,
+    scan_layout,
+    while_layout,
+)
 from treefreeze._jaxpr.atoms import atom_shape, is_inexact
 from treefreeze._jaxpr.derivatives import chosen, substituted
-from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._jaxpr.primitives import CUSTOM_VJPS, PLAIN_CALLS
 from treefreeze._jaxpr.walk import (
     any_nested,
     apply,
@@ -73,7 +80,7 @@ def forwarded_inputs(closed: ClosedJaxpr) -> list[int | None]:
 
 def forwarded_operands(eqn: JaxprEqn) -> dict[int, int]:
     """The results that an equation returns unchanged, each with its operand's position."""
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     if name not in PLAIN_CALLS | {"cond", "remat2", "scan"}:
         return {}
     first, *others = map(forwarded_inputs, sub_jaxprs(eqn))
@@ -117,7 +124,7 @@ class TracedBody:
 @rewrites(ANY_KIND, "remat2")
 def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body = TracedBody(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
-    changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(eqn.params["policy"])}
+    changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(params_of(eqn)["policy"])}
     arrays = apply(eqn, body.args, jaxpr=body.closed.jaxpr, **changes)
     return body.results(body.unflatten(arrays), operands)
 
@@ -189,6 +196,7 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     unchanged = forwarded_operands(eqn)
     made = [i for i in range(len(eqn.outvars)) if i not in unchanged]
     carried, stacked = [i for i in made if i < len(start)], [i for i in made if i >= len(start)]
+    after_custom_vjp = list(map(rewriter.is_after_custom_vjp, sequences))
     sequences = _scheduled(rewriter, eqn, sequences)
     carry_types = [body.in_avals[len(consts) + i] for i in carried]
 
@@ -206,6 +214,7 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
             inner.mark_perturbed(
                 [*carry, *chosen(rows, list(map(rewriter.is_perturbed, sequences)))]
             )
+            inner.mark_after_custom_vjp(chosen(rows, after_custom_vjp))
             results = inner.run(body, [*consts, *replaced(start, carried, carry), *rows])
             writers = [_writer(inner, eqn, results[i]) for i in stacked]
             builders[:] = [build for _, build in writers]
@@ -316,7 +325,7 @@ def _row(stack: Operand, index: Operand) -> LazyArray:
 
 
 def _has_backward_callback(body: ClosedJaxpr) -> bool:
-    if not any_nested(body.eqns, lambda eqn: eqn.primitive.name in ("custom_vjp_call", "remat2")):
+    if not any_nested(body.eqns, lambda eqn: primitive_name(eqn) in {"remat2", *CUSTOM_VJPS}):
         return False
     inputs, outputs = (list(map(is_inexact, v)) for v in (body.jaxpr.invars, body.jaxpr.outvars))
     found: list[ClosedJaxpr] = []

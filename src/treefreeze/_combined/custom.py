@@ -42,6 +42,7 @@ from treefreeze._jaxpr.walk import (
 )
 from treefreeze._nan_safe.nan_safe import run_repaired
 from treefreeze._nan_safe.probe import is_repair, repaired_outputs, takes_subgradients
+from treefreeze._regions.arrays import moving_tangents
 from treefreeze._regions.region import Block
 from treefreeze._types import Operand, Operands
 
@@ -54,6 +55,7 @@ def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
         return None
     arrays, unflatten = flatten_values(operands)
     flags, path = list(map(rewriter.is_perturbed, operands)), [*rewriter.path, eqn]
+    after_custom_vjp = list(map(rewriter.is_after_custom_vjp, operands))
     unflatten_results = []
 
     def rewritten(arrays: Operands) -> Operands:
@@ -73,11 +75,13 @@ def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
         rewriter.fallbacks.update(fallbacks | rewriter.fallbacks)
         return apply(eqn, list(map(rewriter.array, operands)))
 
+    @moving_tangents()
     def differentiate(arrays: Operands, tangents: list[Operand | None], _: None) -> Any:
         inner, values = Rewriter(path), unflatten(arrays)
         in_tangents = list(map(_tangent, values, unflatten(tangents)))
         perturbed = [tangent is not None for tangent in in_tangents]
         inner.mark_perturbed([*chosen(values, flags), *in_tangents])
+        inner.mark_after_custom_vjp(chosen(in_tangents, after_custom_vjp))
         derivative, has_tangent = trace_jvp(eqn, perturbed)
         results = inner.run(derivative, [*values, *chosen(in_tangents, perturbed)])
         primals, out_tangents = results[: len(forms)], with_gaps(results[len(forms) :], has_tangent)

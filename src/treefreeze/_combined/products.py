@@ -157,7 +157,9 @@ def _einsum(
     distinct = dict.fromkeys([*left.labels, *right.labels])
     letter = dict(zip(distinct, string.ascii_letters, strict=False))
     terms = ["".join(map(letter.__getitem__, x)) for x in (left.labels, right.labels, labels)]
-    precision = eqn.params["precision"] if isinstance(eqn.params["precision"], tuple) else None
+    # An algorithm for 8-bit operands takes no others.
+    is_8_bit = any(aval_of(atom).dtype.itemsize == 1 for atom in eqn.invars)
+    precision = None if is_8_bit else eqn.params["precision"]
     formula = f"{terms[0]},{terms[1]}->{terms[2]}"
     return jnp.einsum(formula, left.array, right.array, precision=precision, out_sharding=layout)
 

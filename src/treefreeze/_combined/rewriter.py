@@ -7,16 +7,25 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from treefreeze._combined import blocks
 from treefreeze._combined.composites import Composite, LazyArray, Value, Values
-from treefreeze._compat import ClosedJaxpr
-from treefreeze._jaxpr.atoms import atom_shape, is_plain_array
-from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._compat import ClosedJaxpr, primitive_name
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact, is_plain_array
+from treefreeze._jaxpr.primitives import CUSTOM_VJPS, PLAIN_CALLS
 from treefreeze._jaxpr.source import locate
-from treefreeze._jaxpr.walk import apply, bind, evaluate, source_of, sub_jaxprs
+from treefreeze._jaxpr.walk import (
+    any_nested,
+    apply,
+    bind,
+    evaluate,
+    has_side_effects,
+    source_of,
+    sub_jaxprs,
+)
 from treefreeze._regions.region import Block
 from treefreeze._tree.leaves import is_inexact_array, size_of
 from treefreeze._types import Operand
@@ -49,8 +58,9 @@ class Rewriter:
     def __init__(self, path: Sequence[JaxprEqn] = ()) -> None:
         self.fallbacks: dict[str, str] = {}
         self.path = path
-        # Both are by `id`, and hold the value so that its `id` is not used again.
+        # All are by `id`, and hold the value so that its `id` is not used again.
         self._perturbed = collections.ChainMap[int, Any]()
+        self._after_custom_vjp = collections.ChainMap[int, Any]()
         self._built = collections.ChainMap[int, Any]()
 
     def inside(self, eqn: JaxprEqn) -> "Rewriter":
@@ -59,6 +69,7 @@ class Rewriter:
         inner.path = [*self.path, eqn]
         if eqn.primitive.name not in PLAIN_CALLS:
             inner._perturbed, inner._built = self._perturbed.new_child(), self._built.new_child()
+            inner._after_custom_vjp = self._after_custom_vjp.new_child()
         return inner
 
     def run(self, closed: ClosedJaxpr, args: Sequence[Any]) -> Values:
@@ -79,6 +90,13 @@ class Rewriter:
     def mark_perturbed(self, values: Iterable[object]) -> None:
         self._perturbed.update({id(x): x for x in values if is_inexact_array(x)})
 
+    def is_after_custom_vjp(self, value: Value) -> bool:
+        """Whether a gradient would pass through a `custom_vjp` on its way back from this value."""
+        return id(value) in self._after_custom_vjp
+
+    def mark_after_custom_vjp(self, values: Iterable[object]) -> None:
+        self._after_custom_vjp.update({id(x): x for x in values})
+
     def array(self, value: Any) -> Operand:
         """A value as a plain array. A composite one is built once."""
         if not isinstance(value, Composite):
@@ -94,11 +112,8 @@ class Rewriter:
     ) -> Operand:
         """A value as a plain array. If it was composite, record a fallback that blames `eqn`."""
         if isinstance(value, Composite):
-            place = locate([*self.path, eqn])
-            caller = f"{place.inside} at " if place.inside else ""
-            line = f"{place.file}:{place.line}" if place.file else "an unknown line"
             for name in sorted(value.leaves):
-                self.fallbacks.setdefault(name, f"`{eqn.primitive.name}`, in {caller}{line}, {why}")
+                self.fallbacks.setdefault(name, blame([*self.path, eqn], why))
         return self.array(value)
 
     def fall_back(self, eqn: JaxprEqn, operands: Sequence[Value], why: str) -> Operand:
@@ -106,7 +121,7 @@ class Rewriter:
         return apply(eqn, [self.whole(eqn, operand, why) for operand in operands])
 
     def _step(self, eqn: JaxprEqn, operands: Values) -> list[Any]:
-        name = eqn.primitive.name
+        name = primitive_name(eqn)
         kinds = [type(x) for x in operands if isinstance(x, Composite)]
         kinds = kinds or [LazyArray for x in operands if isinstance(x, LazyArray)]
         if not kinds:
@@ -116,12 +131,35 @@ class Rewriter:
                 return self.inside(eqn).run(sub_jaxprs(eqn)[0], operands)
         else:
             results = self._by_rule(eqn, operands, _RULES.get((name, kinds[0])))
-        if name != "stop_gradient" and any(map(self.is_perturbed, operands)):
-            self.mark_perturbed(results)
+        if name == "stop_gradient" or not any(map(self.is_perturbed, operands)):
+            return results
+        if any(map(self.is_after_custom_vjp, operands)) or any_nested([eqn], _is_custom_vjp):
+            results = self._keeping_alive(eqn, operands, results)
+            given = set(map(id, operands))  # `nnx.remat` returns its weights as they came.
+            self.mark_after_custom_vjp(x for x in results if id(x) not in given)
+        self.mark_perturbed(results)
         return results
 
+    def _keeping_alive(self, eqn: JaxprEqn, operands: Values, results: list[Any]) -> list[Any]:
+        """Make the frozen pieces that were cut from a `custom_vjp`'s result depend on the rest.
+
+        Its backward function may make something of a zero cotangent, as one that adds a penalty
+        does. But JAX does not call it if nothing that is differentiated reads its result.
+        """
+        composites = [x for x in operands if isinstance(x, Composite) and x.leaves]
+        sources = [a for x in composites if self.is_after_custom_vjp(x) for a in x.arrays]
+        if not sources or sub_jaxprs(eqn):
+            return results
+        return [
+            _depending_on(self.array(x), sources)
+            if is_inexact(var) and (isinstance(x, LazyArray) or 0 in atom_shape(var))
+            else x
+            for x, var in zip(results, eqn.outvars, strict=True)
+        ]
+
     def _by_rule(self, eqn: JaxprEqn, operands: Values, rule: Any) -> list[Any]:
-        if all(0 in atom_shape(var) for var in eqn.outvars) and eqn.outvars and not eqn.effects:
+        is_empty = eqn.outvars and all(0 in atom_shape(var) for var in eqn.outvars)
+        if is_empty and not has_side_effects(eqn) and not sub_jaxprs(eqn):
             return bind(
                 eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands]
             )
@@ -134,6 +172,22 @@ class Rewriter:
         return bind(eqn, [self.whole(eqn, operand, why) for operand in operands])
 
 
+def blame(path: Sequence[JaxprEqn], why: str) -> str:
+    """The reason for a fallback at the last of these nested equations."""
+    place = locate(path)
+    caller = f"{place.inside} at " if place.inside else ""
+    line = f"{place.file}:{place.line}" if place.file else "an unknown line"
+    return f"`{primitive_name(path[-1])}`, in {caller}{line}, {why}"
+
+
+def _depending_on(result: Operand, sources: Sequence[Operand]) -> Operand:
+    """The same array, from which `sources` get cotangents of zero where they would get none."""
+    for source in sources:
+        # XLA folds this away.
+        result = result - jnp.where(False, source, 0).real.sum().astype(result.dtype)
+    return result
+
+
 def apply_packed(
     eqn: JaxprEqn, operands: Sequence[Operand], gives: Block, **changes: Any
 ) -> Operand:
@@ -144,6 +198,10 @@ def apply_packed(
         if isinstance(value, NamedSharding)
     }
     return apply(eqn, operands, **(shardings | changes))
+
+
+def _is_custom_vjp(eqn: JaxprEqn) -> bool:
+    return primitive_name(eqn) in CUSTOM_VJPS
 
 
 def _is_ordinary(atom: Any) -> bool:

@@ -83,7 +83,12 @@ def _result_type(*avals: ShapedArray, side: int, part: Block, **params: Any) -> 
 
 @_PRIMITIVE.def_impl
 def _product(
-    *operands: Operand, side: int, part: Block, on_mesh: bool = False, **params: Any
+    *operands: Operand,
+    side: int,
+    part: Block,
+    on_cpu: bool = False,
+    on_mesh: bool = False,
+    **params: Any,
 ) -> Operand:
     dot = functools.partial(lax.dot_general_p.bind, **params)
     *labels, result = labels_of(params["dimension_numbers"], *(x.ndim for x in operands))
@@ -92,6 +97,10 @@ def _product(
 
     def blanked(array: Operand) -> Operand:
         return dot(*replaced(operands, [side], [blocks.zeroed(part, array)]))
+
+    # An accelerator would wait for its host to choose the branch.
+    if not on_cpu:
+        return blanked(operands[side])
 
     def in_chunks(axis: int) -> Operand:
         length = part.shape[axis]
@@ -166,6 +175,7 @@ def _batch(
 
 
 mlir.register_lowering(_PRIMITIVE, _lowering)
+mlir.register_lowering(_PRIMITIVE, functools.partial(_lowering, on_cpu=True), platform="cpu")
 ad.defjvp(
     _PRIMITIVE,
     lambda tangent, _, rhs, **params: _PRIMITIVE.bind(tangent, rhs, **params),

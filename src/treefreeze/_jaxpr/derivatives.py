@@ -12,9 +12,10 @@ import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import ClosedJaxpr
+from treefreeze._compat import ClosedJaxpr, count_of_constants, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import is_inexact
-from treefreeze._jaxpr.walk import bind
+from treefreeze._jaxpr.primitives import CUSTOM_JVPS, CUSTOM_VJPS
+from treefreeze._jaxpr.walk import Nesting, bind, nested, sub_jaxprs
 from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
 _T = TypeVar("_T")
@@ -142,3 +143,26 @@ def trace_vjp(eqn: JaxprEqn, perturbed: Sequence[bool]) -> ClosedJaxpr:
     return jax.make_jaxpr(lambda args, cts: vjp(eqn, args, perturbed)[1](cts))(
         [atom.aval for atom in eqn.invars], cotangents
     )
+
+
+def find_stale_rule(closed: ClosedJaxpr, trace: object) -> Nesting | None:
+    """A custom derivative whose rule closes over a value from the `trace` that made this jaxpr.
+
+    JAX traces a rule only when it differentiates, and by then that value is gone.
+    """
+    custom = CUSTOM_JVPS | CUSTOM_VJPS
+
+    def bodies(eqn: JaxprEqn) -> list[ClosedJaxpr]:
+        # JAX itself refuses such a rule inside a `jit`, where those of most libraries are.
+        return [] if primitive_name(eqn) in {"jit", *custom} else sub_jaxprs(eqn)
+
+    def is_stale(eqn: JaxprEqn) -> bool:
+        first = count_of_constants(eqn)
+        try:
+            rule = trace_vjp(eqn, [i >= first and is_inexact(x) for i, x in enumerate(eqn.invars)])
+        except Exception as error:  # JAX raises any other one itself, if it does differentiate.
+            return isinstance(error, jax.errors.UnexpectedTracerError)
+        return any(trace_of(value) is trace for value in rule.consts)
+
+    calls = (path for path in nested(closed.eqns, bodies) if primitive_name(path[-1]) in custom)
+    return next((path for path in calls if is_stale(path[-1])), None)
