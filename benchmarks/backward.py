@@ -32,6 +32,7 @@ class Work:
 
     Attributes:
         by_hand: `(loss, trained, frozen)`, for the same model rewritten as two sets of arrays.
+        over_by_hand: The most time of `Trainer` and `combined`, as a multiple of that one's.
         speedup: The least ratio of the masked step's time to the trainer's.
         flops: The most FLOPs, as a fraction of the masked step's.
         scratch: The most scratch memory, in bytes.
@@ -43,6 +44,7 @@ class Work:
     trainable: object
     batch: tuple
     by_hand: tuple | None = None
+    over_by_hand: float = 1.25
     speedup: float | None = None
     flops: float | None = None
     scratch: float | None = None
@@ -81,6 +83,7 @@ def table(kind="array", rows=VOCABULARY, dtype=jnp.float32, spread=False):
         tfz.index[chosen],
         (jnp.asarray(ids),),
         (by_hand, weight[chosen], weight),
+        over_by_hand=1.2,
         speedup=15,
         scratch=weight.nbytes / 10,
     )
@@ -155,13 +158,18 @@ def scattered(fraction):
     return dense(tfz.mask(np.random.default_rng(0).random((MATRIX, MATRIX)) < fraction))
 
 
-def volume():
-    def loss(volume, views):
-        fit = sum(jnp.mean((volume.mean(axis) - views[axis]) ** 2) for axis in range(3))
-        return fit + sum(jnp.mean(jnp.diff(volume, axis=axis) ** 2) for axis in range(3))
+def roughness(volume):
+    return sum(jnp.sum(jnp.diff(volume, axis=axis) ** 2) for axis in range(3))
 
+
+def tomography(volume, views):
+    fit = sum(jnp.mean((volume.mean(axis) - views[axis]) ** 2) for axis in range(3))
+    return fit + sum(jnp.mean(jnp.diff(volume, axis=axis) ** 2) for axis in range(3))
+
+
+def volume(loss, *batch, over_masked):
     box = tfz.index[48:80, 48:80, 48:80]
-    return Work(loss, normal(128, 128, 128), ~box, (normal(3, 128, 128),), over_masked=1.15)
+    return Work(loss, normal(128, 128, 128), ~box, batch, over_masked=over_masked)
 
 
 def distilgpt2():
@@ -186,7 +194,10 @@ WORK = {
         for kind in KINDS
     },
     **{f"scan, last 3 of 12, {kind}": functools.partial(layers, kind) for kind in KINDS},
-    "128^3 volume around a fixed 32^3 box": volume,
+    "128^3 volume around a fixed 32^3 box": lambda: volume(
+        tomography, normal(3, 128, 128), over_masked=1.15
+    ),
+    "128^3 volume around that box, differences alone": lambda: volume(roughness, over_masked=1.1),
     "dense, scattered 1%": functools.partial(scattered, 0.01),
     "dense, 1% of rows, divided by the norm": lambda: dense(
         tfz.index[::100], lambda w: w / jnp.linalg.norm(w)
@@ -256,7 +267,8 @@ def compare(name, work, rounds):
         loss, trained, frozen = work.by_hand
         steps["by hand"] = Step(loss, trained, (frozen, *work.batch))
         steps["by hand, no donation"] = Step(loss, trained, (frozen, *work.batch), donate=False)
-    times = side_by_side(rounds, **steps)
+    # Any step runs at half its speed for some 20 ms after the masked one, so that turn is a spare.
+    times = side_by_side(rounds, **{"masked": steps["masked"], "spare": steps["combined"], **steps})
     flops = {label: step.compiled.cost_analysis()["flops"] for label, step in steps.items()}
     scratch = {k: step.compiled.memory_analysis().temp_size_in_bytes for k, step in steps.items()}
     print(name)
@@ -267,7 +279,8 @@ def compare(name, work, rounds):
     report("speed-up", speedup, at_least=work.speedup)
     if work.by_hand:
         for ours, theirs in ("Trainer", "by hand"), ("combined", "by hand, no donation"):
-            report(f"{ours}'s time over that {theirs}", times[ours] / times[theirs], at_most=1.25)
+            ratio = times[ours] / times[theirs]
+            report(f"{ours}'s time over that {theirs}", ratio, at_most=work.over_by_hand)
     for ours in ("Trainer", "combined") if work.over_masked else ():
         ratio = times[ours] / times["masked"]
         report(f"{ours}'s time over the masked step's", ratio, at_most=work.over_masked)
