@@ -193,7 +193,7 @@ def quick_jit(fun):
 def assert_close(actual, expected, tolerance=2e-5):
     def check(actual, expected):
         assert actual.dtype == expected.dtype
-        scale = max(1.0, float(np.abs(np.asarray(expected)).max()))
+        scale = float(np.abs(np.asarray(expected)).max(initial=1))
         np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
     jax.tree.map(check, actual, expected)

@@ -155,9 +155,8 @@ def as_composite(
     """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
     pick, factoring = leaf.pick, leaf.factoring
     is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
-    if not (factoring or is_known) or not jnp.size(base):
+    if not (factoring or is_known) or not (base := jnp.asarray(base)).size:
         return None
-    base = jnp.asarray(base)
     part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
     if not factoring:
         return Patched(LazyArray.of(base), part, (values,), frozenset({name}))

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._combined import blocks
@@ -155,7 +154,7 @@ def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Value, *args: Value) -> Rewr
     return branches[0].results(made, [index, *args])
 
 
-def _is_like(left: ShapedArray, right: ShapedArray) -> bool:
+def _is_like(left: object, right: object) -> bool:
     if not isinstance(left, Composite) or not isinstance(right, Composite):
         return False
     is_same_part = left.part.size == right.part.size == left.part.overlap(right.part).size

@@ -9,6 +9,7 @@ import jax
 import jax.core
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.ref import AbstractRef
 
 from treefreeze._compat import (
     ClosedJaxpr,
@@ -205,7 +206,7 @@ def switch(eqn: JaxprEqn, visit: Callable[..., Any], index: Operand, args: Opera
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
     # An operation may write to a mutable reference without declaring it.
-    if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars):
+    if any(isinstance(atom.aval, AbstractRef) for atom in eqn.invars):
         return True
     # JAX also records the use of a named axis as an effect, but that can be repeated freely.
     return not all(map(is_named_axis_effect, eqn.effects))

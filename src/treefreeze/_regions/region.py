@@ -358,7 +358,7 @@ def _put_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
             pack, jnp.pad(values, padding), spread, lambda _, cotangent: pack(cotangent)
         )
         terms.append(full.reshape(places.shape))
-    return _put_by_maps(*primals), functools.reduce(jnp.add, terms)
+    return _put_by_maps(*primals), functools.reduce(jnp.add, terms) if terms else array
 
 
 def _gather(vector: Array, indices: Array) -> Array:
