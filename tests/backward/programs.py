@@ -164,7 +164,7 @@ class Program:
             # JAX itself refuses a rule that closes over a value of an inner trace.
             wrap = WRAPPERS["" if "closure" in name else wrapper]
             a = wrap(lambda a, b, name=name: STEPS[name](a, b))(a, model["b"])
-        return jnp.sum(a.astype(jnp.float32) * normal(*a.shape, seed=2))
+        return jnp.sum(jnp.sin(a.astype(jnp.float32)) * normal(*a.shape, seed=2))
 
     def split(self):
         model = {

@@ -27,6 +27,14 @@ def test_a_random_program_has_the_gradient_of_combine(seed):
     assert_matches_combine(jax.value_and_grad, program.loss, *program.split(), tolerance)
 
 
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("seed", range(80, 100))
+def test_a_random_program_has_the_second_derivatives_of_combine(seed):
+    program = Program.random(seed)
+    tolerance = TOLERANCES[program.dtype]
+    assert_matches_combine(cases.everything, program.loss, *program.split(), tolerance)
+
+
 def scaling(rule, scale):
     """The identity, with a derivative that this one of its rules takes from a closure."""
     identity = (jax.custom_jvp if rule == "jvp" else jax.custom_vjp)(lambda y: y)
@@ -108,6 +116,27 @@ def test_a_narrow_block_may_meet_a_whole_leaf_in_a_custom_jvp(fun, dtype, rows):
     halves = tfz.split(model, trainable=tfz.path("a") & tfz.index[rows] | tfz.path("b"))
     loss = cases.loss_of(lambda m: fun(m["a"], m["b"]).astype(float))
     assert_matches_combine(jax.grad, loss, *halves, TOLERANCES[dtype])
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_block_keeps_its_second_derivative_inside_a_scan(dtype):
+    def looking_up(w):
+        return jnp.square(lax.map(lambda row: row[np.array([0, 1])], w)).sum()
+
+    def combining(params, rest):
+        runs = jax.tree.map(lambda x: x[None], params)
+        return jnp.square(lax.map(lambda params: tfz.combine(params, rest), runs)).sum()
+
+    halves = tfz.split(jnp.ones((2, 4), dtype), trainable=tfz.index[:, :1])
+    for loss in tfz.combined(looking_up), combining:
+        hessian = cases.quick_jit(jax.hessian(loss))(*halves).values.values
+        assert hessian.reshape(2, 2).tolist() == [[2, 0], [0, 2]]
+
+
+def test_a_custom_vjp_after_a_custom_jvp_has_a_second_derivative():
+    loss = cases.loss_of(jax.checkpoint(lambda w: decayed(jax.nn.softplus(w))))
+    assert_matches_combine(jax.hessian, loss, *cases.patched(W, ROW))
 
 
 @pytest.mark.parametrize("shape", [(2, 0), (0, 2)], ids=str)

@@ -85,6 +85,9 @@ def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
         derivative, has_tangent = trace_jvp(eqn, perturbed)
         results = inner.run(derivative, [*values, *chosen(in_tangents, perturbed)])
         primals, out_tangents = results[: len(forms)], with_gaps(results[len(forms) :], has_tangent)
+        # A rule is linear. JAX must know its zeros as such, or it differentiates the frozen work.
+        if all(x.base.read() is None for x in unflatten(tangents) if isinstance(x, Patched)):
+            out_tangents = list(map(_without_base, out_tangents, forms))
         return _in_forms(inner, primals, forms), _in_forms(inner, out_tangents, forms)
 
     fun = functools.partial(evaluate, closed)
@@ -110,6 +113,17 @@ def _tangent(value: Value, tangent: Any) -> Value | None:
     )
     values = jnp.zeros_like(value.values) if values is None else values
     return value.changed(frozen, value.part, values)
+
+
+def _without_base(tangent: Value | None, form: Block | None) -> Value | None:
+    """A tangent whose frozen elements are zero, with `None` for those where `form` allows it."""
+    if (
+        isinstance(tangent, Patched)
+        and form
+        and form.overlap(tangent.part).size == tangent.part.size
+    ):
+        return Patched(LazyArray.of(None), form, (tangent.take(form),), tangent.leaves)
+    return None if isinstance(tangent, LazyArray) else tangent
 
 
 def _in_forms(

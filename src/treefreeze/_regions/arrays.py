@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
@@ -31,9 +32,11 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
     The result is in device memory, wherever the arrays are.
     """
     arrays = tuple(map(on_device, arrays))
-    if integers_for(arrays[0].dtype) is None or not KEEPS_BITS.get():
+    dtype = arrays[0].dtype
+    if (integers := integers_for(dtype)) is None or not KEEPS_BITS.get():
         return move(where, *arrays)
-    return _move_as_integers(move, where, arrays)
+    exact = _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
+    return _WITH_BITS_OF.bind(move(where, *arrays), exact) if any(map(is_traced, arrays)) else exact
 
 
 @contextlib.contextmanager
@@ -125,16 +128,20 @@ def _bitcast(array: Operand, dtype: Any) -> Operand:
     return lax.bitcast_convert_type(jnp.ravel(array), dtype).reshape(array.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _move_as_integers(move: Callable[..., Any], where: Any, arrays: tuple[Operand, ...]) -> Operand:
-    dtype = arrays[0].dtype
-    integers = integers_for(dtype)
-    return _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
+# Has the derivative of its first operand and the value of its second, so XLA drops the first. A
+# `custom_jvp` would not do: JAX discards its rule when it differentiates a `scan` a second time.
+_WITH_BITS_OF = Primitive("with_bits_of")
 
 
-@_move_as_integers.defjvp
-def _move_tangents(move: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _move_as_integers(move, *primals), move(primals[0], *tangents[1])
+def _batch(operands: Any, axes: Any) -> tuple[Array, int]:
+    return _WITH_BITS_OF.bind(*jax.vmap(lambda *pair: pair, tuple(axes))(*operands)), 0
+
+
+_WITH_BITS_OF.def_impl(lambda _, exact: exact)
+_WITH_BITS_OF.def_abstract_eval(lambda _, exact: exact)
+mlir.register_lowering(_WITH_BITS_OF, lambda _, __, exact: [exact])
+ad.defjvp(_WITH_BITS_OF, lambda tangent, *_: tangent, None)
+batching.primitive_batchers[_WITH_BITS_OF] = _batch
 
 
 def is_sharded(sharding: NamedSharding) -> bool:
