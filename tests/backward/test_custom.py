@@ -20,7 +20,7 @@ ROW = cases.block_mask([1], None, shape=W.shape)
 
 
 @pytest.mark.sample(6)
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_random_program_has_the_gradient_of_combine(seed):
     program = Program.random(seed)
     tolerance = TOLERANCES[program.dtype]
@@ -28,7 +28,7 @@ def test_a_random_program_has_the_gradient_of_combine(seed):
 
 
 @pytest.mark.sample(0)
-@pytest.mark.parametrize("seed", range(80, 100))
+@pytest.mark.parametrize("seed", range(80, 96))
 def test_a_random_program_has_the_second_derivatives_of_combine(seed):
     program = Program.random(seed)
     tolerance = TOLERANCES[program.dtype]

@@ -475,3 +475,15 @@ def test_a_ragged_product_that_is_finite_keeps_its_gradient():
     args = [jnp.asarray(rng.normal(size=shape), float) for shape in ((7, 2), (4, 2, 3))]
     for repaired, plain in zip(jax.grad(nan_safe(fun))(args), jax.grad(fun)(args), strict=True):
         assert_allclose(repaired, plain, rtol=1e-5)
+
+
+def test_a_finite_hessian_through_a_scan_is_kept():
+    def fun(x):
+        def step(scale, element):
+            return scale, jnp.maximum(jnp.sqrt(element * scale), 0.1) ** 3
+
+        return jnp.square(lax.scan(step, x[0], x)[1]).sum()
+
+    # This is the sum of (x[0] * x) ** 3.
+    hessian = jax.jit(jax.hessian(nan_safe(fun)))(jnp.array([1.0, 2.0]))
+    assert_allclose(hessian, [[78, 36], [36, 12]], rtol=1e-5)

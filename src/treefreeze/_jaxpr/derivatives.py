@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
 
 from treefreeze._compat import ClosedJaxpr, count_of_constants, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import is_inexact
@@ -91,13 +92,22 @@ def _is_zero(tangent: Operand | SymbolicZero) -> bool:
     return isinstance(tangent, SymbolicZero) or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
-@jax.custom_jvp
 def with_tangent_of(value: Operand, source: Operand) -> Operand:
     """`value`, differentiated as if it were `source`."""
-    return value
+    return _WITH_TANGENT_OF.bind(value, source)
 
 
-with_tangent_of.defjvp(lambda primals, tangents: (with_tangent_of(*primals), tangents[1]))
+def _batch(operands: Any, axes: Any) -> tuple[Operand, int]:
+    return with_tangent_of(*jax.vmap(lambda *pair: pair, tuple(axes))(*operands)), 0
+
+
+# A `custom_jvp` would not do: JAX discards its rule when it differentiates a `scan` a second time.
+_WITH_TANGENT_OF = Primitive("with_tangent_of")
+_WITH_TANGENT_OF.def_impl(lambda value, _: value)
+_WITH_TANGENT_OF.def_abstract_eval(lambda value, _: value)
+mlir.register_lowering(_WITH_TANGENT_OF, lambda _, value, __: [value])
+ad.defjvp(_WITH_TANGENT_OF, None, lambda tangent, *_: tangent)
+batching.primitive_batchers[_WITH_TANGENT_OF] = _batch
 
 
 def vjp(

@@ -37,7 +37,7 @@ EXTREMA = _names("clamp max min")
 
 # Elementwise, with a constant derivative.
 LINEAR = _names("""
-    add add_any complex conj convert_element_type imag neg real reduce_precision sub with_bits_of
+    add add_any complex conj convert_element_type imag neg real reduce_precision sub with_tangent_of
 """)
 
 # Elementwise, with a derivative that depends on the operands and so may not be finite.

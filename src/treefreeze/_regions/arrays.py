@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from treefreeze._tree.leaves import is_traced, on_devices
+from treefreeze._jaxpr.derivatives import with_tangent_of
 from treefreeze._types import Operand
 
 _Space = jax.memory.Space
@@ -36,7 +35,7 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
     if (integers := integers_for(dtype)) is None or not KEEPS_BITS.get():
         return move(where, *arrays)
     exact = _bitcast(move(where, *(_bitcast(array, integers) for array in arrays)), dtype)
-    return _WITH_BITS_OF.bind(move(where, *arrays), exact) if any(map(is_traced, arrays)) else exact
+    return with_tangent_of(exact, move(where, *arrays)) if any(map(is_traced, arrays)) else exact
 
 
 @contextlib.contextmanager
@@ -126,22 +125,6 @@ def _bitcast(array: Operand, dtype: Any) -> Operand:
     if jnp.ndim(array) < 2 or any(sharding.spec) or sharding.mesh.auto_axes:
         return lax.bitcast_convert_type(array, dtype)
     return lax.bitcast_convert_type(jnp.ravel(array), dtype).reshape(array.shape)
-
-
-# Has the derivative of its first operand and the value of its second, so XLA drops the first. A
-# `custom_jvp` would not do: JAX discards its rule when it differentiates a `scan` a second time.
-_WITH_BITS_OF = Primitive("with_bits_of")
-
-
-def _batch(operands: Any, axes: Any) -> tuple[Array, int]:
-    return _WITH_BITS_OF.bind(*jax.vmap(lambda *pair: pair, tuple(axes))(*operands)), 0
-
-
-_WITH_BITS_OF.def_impl(lambda _, exact: exact)
-_WITH_BITS_OF.def_abstract_eval(lambda _, exact: exact)
-mlir.register_lowering(_WITH_BITS_OF, lambda _, __, exact: [exact])
-ad.defjvp(_WITH_BITS_OF, lambda tangent, *_: tangent, None)
-batching.primitive_batchers[_WITH_BITS_OF] = _batch
 
 
 def is_sharded(sharding: NamedSharding) -> bool:

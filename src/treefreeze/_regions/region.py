@@ -340,7 +340,7 @@ def _put_by_maps(flat: Array, places: Array, array: Array, values: Array) -> Arr
 
 
 @functools.partial(_put_by_maps.defjvp, symbolic_zeros=True)
-def _put_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _put_tangents(primals: Any, tangents: Any) -> tuple[Array, Any]:
     (flat, places, *_), (*_, array, values) = primals, tangents
     flat_places, padding = places.reshape(-1), (0, places.size - flat.size)
 
