@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from treefreeze._combined import blocks
-from treefreeze._regions.arrays import in_memory_of, on_device
+from treefreeze._regions.arrays import in_device_memory, in_memory_of
 from treefreeze._regions.region import Block
 from treefreeze._split.layout import TrainedLeaf
 from treefreeze._types import Operand, Operands, Shape
@@ -133,7 +133,7 @@ def common_dtype(*arrays: Operand) -> np.dtype:
 def add_update(old: Operand, update: Operand) -> Operand:
     """A sum that is rounded once, to the dtype of `old`."""
     dtype = common_dtype(old, update)
-    new = on_device(old).astype(dtype) + update.astype(dtype)
+    new = in_device_memory(old).astype(dtype) + update.astype(dtype)
     return in_memory_of(old, new.astype(old.dtype))
 
 

@@ -13,7 +13,7 @@ from treefreeze._calls.arguments import first_by_position
 from treefreeze._calls.tracing import ShortTraceback, value_and_aux, watch_for_mutation
 from treefreeze._calls.wrapper import Wrapper
 from treefreeze._combined.combined import call_combined, log_fallbacks, why_no_saving
-from treefreeze._regions.arrays import in_memory_of, on_device, on_mesh_of
+from treefreeze._regions.arrays import in_device_memory, in_memory_of, on_mesh_of
 from treefreeze._regions.picks import TracedPick, as_mask
 from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -326,8 +326,8 @@ class _SplitCall:
             if pick is True:
                 return derivative
             if position in self._packed and isinstance(pick, Region):
-                return in_memory_of(leaf, _unpacked(derivative, pick, on_device(leaf)))
-            return in_memory_of(leaf, _zero_outside(on_device(derivative), pick))
+                return in_memory_of(leaf, _unpacked(derivative, pick, in_device_memory(leaf)))
+            return in_memory_of(leaf, _zero_outside(in_device_memory(derivative), pick))
 
         leaves, treedef = jax.tree.flatten(derivatives)
         return treedef.unflatten(map(full, leaves, itertools.cycle(self._picks)))

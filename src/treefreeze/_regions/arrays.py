@@ -12,8 +12,8 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
-from treefreeze._tree.leaves import is_traced, on_devices
 from treefreeze._jaxpr.derivatives import with_tangent_of
+from treefreeze._tree.leaves import is_traced, on_devices
 from treefreeze._types import Operand
 
 _Space = jax.memory.Space
@@ -30,7 +30,7 @@ def move_exactly(move: Callable[..., Any], where: Any, *arrays: Any) -> Shaped[A
 
     The result is in device memory, wherever the arrays are.
     """
-    arrays = tuple(map(on_device, arrays))
+    arrays = tuple(map(in_device_memory, arrays))
     dtype = arrays[0].dtype
     if (integers := integers_for(dtype)) is None or not KEEPS_BITS.get():
         return move(where, *arrays)
@@ -48,7 +48,7 @@ def moving_tangents() -> Iterator[None]:
         KEEPS_BITS.reset(token)
 
 
-def on_device(array: Any) -> Any:
+def in_device_memory(array: Any) -> Any:
     """An array that may be offloaded to the host's memory, in the device's."""
     return jax.device_put(array, _Space.Device) if _is_offloaded(array) else array
 

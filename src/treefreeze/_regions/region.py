@@ -18,9 +18,9 @@ from jaxtyping import Array, Bool, Inexact, Integer, Shaped
 from treefreeze._regions.arrays import (
     KEEPS_BITS,
     choose,
+    in_device_memory,
     in_memory_of,
     move_exactly,
-    on_device,
     sharded_like,
 )
 from treefreeze._tree.leaves import NUMPY, is_too_wide, is_traced
@@ -323,7 +323,7 @@ def put_by_gather(
     """
     if not all(jax.typeof(x).sharding.mesh.empty for x in (array, values)):
         return points.put(array, values)
-    return in_memory_of(array, _put_by_maps(points.flat, places, on_device(array), values))
+    return in_memory_of(array, _put_by_maps(points.flat, places, in_device_memory(array), values))
 
 
 @jax.custom_jvp

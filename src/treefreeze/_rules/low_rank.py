@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from treefreeze._errors import quoted
-from treefreeze._regions.arrays import in_memory_of, on_device
+from treefreeze._regions.arrays import in_device_memory, in_memory_of
 from treefreeze._regions.picks import Pick, fingerprint, packed_shape, put, take
 from treefreeze._regions.region import Block
 from treefreeze._rules.rule import Rule
@@ -167,7 +167,7 @@ class Factoring(NamedTuple):
     def merged(self, base: ArrayLike, layers: Pick, down: NDArray, up: NDArray) -> Array:
         """The leaf `base`, with the scaled product of the factors added to those `layers`."""
         base, stacked = jnp.asarray(base), range(self.stacked)
-        old = on_device(take(layers, base))
+        old = in_device_memory(take(layers, base))
         out_axes = [axis for axis in range(old.ndim) if axis not in (*stacked, *self.in_axes)]
         order = [*stacked, *self.in_axes, *out_axes]
         product = jnp.matmul(down, up * self.scale, precision="highest")
