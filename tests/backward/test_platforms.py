@@ -148,6 +148,8 @@ def test_nan_safe_repairs_inside_and_around_a_newer_kind_of_call(call):
     for loss in inside, around:
         gradient = cases.quick_jit(jax.grad(tfz.nan_safe(loss)))
         assert gradient(jnp.array([-1.0, 4.0])).tolist() == [0, 0.25]
+        (finding,) = tfz.diagnose(loss, jnp.array([-1.0, 4.0])).findings
+        assert (finding.operation, finding.repairable) == ("sqrt", True)
 
 
 def test_nan_safe_keeps_an_unknown_operation_that_only_writes_to_a_reference():

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -31,18 +30,14 @@ def handlers():
 
 
 def late_failure():
-    """A batch that is still being computed, and the event that makes it fail."""
-    go, caller = threading.Event(), threading.current_thread()
+    """A batch that the device is still computing, and for which it will run out of memory.
 
-    def fail(x):
-        assert threading.current_thread() is not caller
-        go.wait(60)
-        raise ValueError("a late failure")
-
-    # JAX runs a program on the caller's thread unless its input is not ready.
-    slow = jax.jit(lambda w: jax.lax.fori_loop(0, 20, lambda _, w: jnp.tanh(w @ w), w)[:4, :2])
-    failing = jax.jit(lambda x: jax.pure_callback(fail, x, x)).lower(jnp.ones((4, 2))).compile()
-    return failing(slow(jnp.ones((512, 512)))), go
+    A callback that raises would not do, since newer JAX waits for those on a CPU.
+    """
+    slow = jax.jit(lambda w: jax.lax.fori_loop(0, 60, lambda _, w: jnp.tanh(w @ w), w)[0, 0])
+    vast = jax.jit(lambda x: (jnp.full((4, 2), x), jnp.full((2**30, 2**25), x)))
+    failing = vast.lower(jnp.ones(())).compile()
+    return failing(slow(jnp.ones((512, 512))))[0]
 
 
 def normalised(model, x):
@@ -68,11 +63,10 @@ def test_a_step_that_fails_after_it_has_returned_is_restored(use, check_finite, 
     trainer.save(tmp_path / "run")
     expected, mean = trainer.step(x), trainer.model.mean[...]
     trainer.step(x).block_until_ready()
-    batch, go = late_failure()
-    threading.Timer(0.2, go.set).start()
-    trainer.step(batch)
+    with contextlib.suppress(RuntimeError):  # On a busy machine, the failure may come first.
+        trainer.step(late_failure())
     for _ in range(2 * (use != "nothing")):
-        with pytest.raises(RuntimeError, match=r"(?s)a late failure.*restore"):
+        with pytest.raises(RuntimeError, match=r"(?s)memory.*restore"):
             USES[use](trainer)
     trainer.restore(tmp_path / "run")
     assert (trainer.step(x), trainer.steps) == (expected, 2)

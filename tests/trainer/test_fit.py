@@ -5,7 +5,6 @@ import concurrent.futures
 import gc
 import itertools
 import signal
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -186,25 +185,13 @@ def test_a_loader_may_refill_one_numpy_buffer():
 
 
 def test_a_batch_is_loaded_while_the_step_before_it_runs():
-    go, trainer = threading.Event(), tfz.Trainer(lambda w, x: w * x, 0.0, optax.sgd(1.0))
-    waited = []
-
-    def gate(x):
-        waited.append(go.wait(10))
-        return np.float32(1)
-
-    shape = jax.ShapeDtypeStruct((), np.float32)
-    gated = jax.jit(lambda x: jax.pure_callback(gate, shape, x)).lower(jnp.ones(())).compile()
-    busy = jax.jit(lambda w: jax.lax.fori_loop(0, 20, lambda _, w: jnp.tanh(w @ w), w)[0, 0])
-
     def batches():
-        yield jnp.float32(1)
-        yield gated(busy(jnp.ones((512, 512))))  # The second step cannot finish...
-        go.set()  # ...until the third batch is being drawn.
-        yield jnp.float32(1)
+        while trainer.steps < 200 and trainer.params.is_ready():
+            yield jnp.float32(1)
 
-    trainer.fit(batches(), progress=False)
-    assert (waited, trainer.model) == ([True], -3)
+    trainer = tfz.Trainer(slowly(lambda w, x: w * x), 0.0, optax.sgd(1.0))
+    jax.block_until_ready(trainer.params)
+    assert 0 < len(trainer.fit(batches(), progress=False)) < 200
 
 
 @pytest.mark.parametrize("pace", [slowly, lambda loss: loss], ids=["slow", "quick"])

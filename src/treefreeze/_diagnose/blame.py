@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import ClosedJaxpr, scan_layout
+from treefreeze._compat import ClosedJaxpr, primitive_name, scan_layout
 from treefreeze._diagnose.running import (
     CALLS,
     ENDLESS,
@@ -165,7 +165,7 @@ def _only(kept: Cause | None, operand: Tracked, stand_in: float) -> Any:
 
 
 def _computes_with(eqn: JaxprEqn, found: np.ndarray) -> bool:
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     return name not in _MOVES and (name not in _TAKES_INFINITY or bool(np.any(found == _NAN)))
 
 
@@ -210,12 +210,12 @@ class _Tracker:
         def step(eqn: JaxprEqn, operands: list[Any]) -> list[Tracked]:
             return self._step((*outer, eqn), list(map(track, operands)))
 
-        if any(eqn.primitive.name in ("scan", "while") for eqn in outer):
+        if any(primitive_name(eqn) in ("scan", "while") for eqn in outer):
             self._work += len(closed.jaxpr.eqns)
         return list(map(track, evaluate(closed, args, step)))
 
     def _step(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
-        eqn, name = path[-1], path[-1].primitive.name
+        eqn, name = path[-1], primitive_name(path[-1])
         if name in CALLS:
             return self.run(sub_jaxprs(eqn)[0], operands, path)
         if name == "cond":
@@ -250,10 +250,10 @@ class _Tracker:
             inside = (inner for body in all_jaxprs(eqn) for inner in body.eqns)
             if ENDLESS in str(error) and not any(map(holds_a_loop, inside)):
                 self._endless.add(path)
-            elif eqn.primitive.name in ("scan", "while") or self._definition(eqn):
+            elif primitive_name(eqn) in ("scan", "while") or self._definition(eqn):
                 return None
             self.stops[Stop(_locate(self._labels.site_of(path), path), _gist(error))] = None
-            if "callback" in eqn.primitive.name and _is_check(path):
+            if "callback" in primitive_name(eqn) and _is_check(path):
                 raise _CheckFailedError from error
             return None
 
@@ -346,9 +346,9 @@ def _definition(eqn: JaxprEqn) -> ClosedJaxpr | None:
 def _is_check(path: Nesting) -> bool:
     """Whether an equation is in the second branch of the innermost `cond`, as `error_if`'s is."""
     for outer, inner in zip(path[-2::-1], path[::-1], strict=False):
-        if outer.primitive.name == "cond":
+        if primitive_name(outer) == "cond":
             return inner not in sub_jaxprs(outer)[0].eqns
-        if outer.primitive.name not in CALLS:
+        if primitive_name(outer) not in CALLS:
             break
     return False
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from treefreeze._compat import ClosedJaxpr, scan_layout, while_layout
+from treefreeze._compat import ClosedJaxpr, primitive_name, scan_layout, while_layout
 from treefreeze._diagnose.sites import Site, holds_a_loop
 from treefreeze._jaxpr.atoms import Atom, is_inexact, is_plain_array
 from treefreeze._jaxpr.derivatives import trace_jvp, trace_vjp, with_gaps
@@ -65,7 +65,7 @@ class _Search:
         return [found.get(var, _NOWHERE) for var in closed.jaxpr.invars]
 
     def _step(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
-        eqn, name, anywhere = path[-1], path[-1].primitive.name, _NOWHERE.union(*routes)
+        eqn, name, anywhere = path[-1], primitive_name(path[-1]), _NOWHERE.union(*routes)
         if name == "jit" and eqn.params["name"] == "heaviside":  # It passes on only a NaN.
             comparison = next(e for e in sub_jaxprs(eqn)[0].eqns if not is_inexact(e.outvars[0]))
             return [_stopped((*path, comparison), anywhere), anywhere]
@@ -133,7 +133,7 @@ class _Search:
 
 def _has_derivative(eqn: JaxprEqn) -> list[bool]:
     perturbed = list(map(is_inexact, eqn.invars))
-    is_jvp = eqn.primitive.name == "custom_jvp_call"
+    is_jvp = primitive_name(eqn) == "custom_jvp_call"
     try:
         closed = trace_jvp(eqn, perturbed)[0] if is_jvp else trace_vjp(eqn, perturbed)
     except Exception:  # The rule refuses some operand. The gradient has run without it.

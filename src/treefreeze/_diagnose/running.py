@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import CALLBACK_LOGGER, ClosedJaxpr, while_layout
+from treefreeze._compat import CALLBACK_LOGGER, ClosedJaxpr, primitive_name, while_layout
 from treefreeze._diagnose.sites import holds_a_loop
 from treefreeze._jaxpr.atoms import atom_shape, is_plain_array
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
@@ -69,7 +69,7 @@ def errors_silenced() -> Iterator[None]:
 
 
 def _bounded(eqn: JaxprEqn, operands: Operands) -> Operands:
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     if not holds_a_loop(eqn):
         return bind(eqn, operands)
     if name in CALLS:

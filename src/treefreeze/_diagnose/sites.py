@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import ClosedJaxpr, public_name
+from treefreeze._compat import ClosedJaxpr, primitive_name, public_name
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.source import Location, calls, locate, with_located_rules
@@ -39,7 +39,7 @@ _LABEL = "treefreeze_site_"
 
 def holds_a_loop(eqn: JaxprEqn, loops: tuple[str, ...] = ("while",)) -> bool:
     """Whether an equation is or holds one of these `loops`. A `while` may run for any time."""
-    return any_nested([eqn], lambda inner: inner.primitive.name in loops, all_jaxprs)
+    return any_nested([eqn], lambda inner: primitive_name(inner) in loops, all_jaxprs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +50,13 @@ class Site:
 
     @property
     def is_custom(self) -> bool:
-        return self.path[-1].primitive.name in CUSTOM_CALLS
+        return primitive_name(self.path[-1]) in CUSTOM_CALLS
 
     @property
     def is_in_a_solver(self) -> bool:
         """Whether it is in a function that a solver calls."""
         for eqn in itertools.filterfalse(is_repair, self.path[:-1]):
-            name = eqn.primitive.name
+            name = primitive_name(eqn)
             if holds_a_loop(eqn) if name in {"while", *CUSTOM_CALLS} else name not in _TRANSPARENT:
                 return True
         return False
@@ -65,8 +65,8 @@ class Site:
     def operation(self) -> str:
         """The primitive's name, or that of a function with a derivative of its own."""
         if not self.is_custom:
-            return self.path[-1].primitive.name
-        callers = [eqn.params["name"] for eqn in self.path[::-1] if eqn.primitive.name == "jit"]
+            return primitive_name(self.path[-1])
+        callers = [eqn.params["name"] for eqn in self.path[::-1] if primitive_name(eqn) == "jit"]
         name = public_name(function_name(self.path[-1]))
         return callers[0] if name in _ANONYMOUS and callers else name
 
@@ -98,7 +98,7 @@ class Labelled:
             return None
         # An operation is numbered before those inside it, so the highest is the innermost.
         site = self._sites[max(map(int, numbers))]
-        if site.path[-1].primitive.name in _TRANSPARENT:
+        if primitive_name(site.path[-1]) in _TRANSPARENT:
             return site
         # A solver's rule traces the user's function anew. That loses the labels, but not the calls.
         inside = self._inside(site)
@@ -108,8 +108,8 @@ class Labelled:
         def likeness(candidate: Site) -> tuple[int, ...]:
             pairs = zip(calls(candidate.path), chain, strict=False)
             shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            name = candidate.path[-1].primitive.name
-            return candidate.is_custom, shared, name in _SINGULAR, name == path[-1].primitive.name
+            name = primitive_name(candidate.path[-1])
+            return candidate.is_custom, shared, name in _SINGULAR, name == primitive_name(path[-1])
 
         return max(candidates, key=likeness, default=site)
 
@@ -122,9 +122,9 @@ class Labelled:
             if is_repair(eqn):
                 self.has_repairs = True
                 eqn = self._calling(eqn, self._label(sub_jaxprs(eqn)[0], path))
-            elif eqn.primitive.name in _TRANSPARENT:
+            elif primitive_name(eqn) in _TRANSPARENT:
                 eqn = map_sub_jaxprs(eqn, functools.partial(self._label, enclosing=path))
-            elif eqn.primitive.name in CUSTOM_CALLS and holds_a_loop(eqn, ("scan", "while")):
+            elif primitive_name(eqn) in CUSTOM_CALLS and holds_a_loop(eqn, ("scan", "while")):
                 eqn = with_located_rules(eqn)
             eqns.append(eqn.replace(source_info=eqn.source_info.replace(name_stack=scope)))
         return with_equations(jaxpr, eqns)

@@ -26,11 +26,9 @@ class HeldSignals:
         self._handlers: dict[int, Any] = {}
         self._is_holding = True
         if threading.current_thread() is threading.main_thread():
+            self._handlers = {n: own for n in _HELD if callable(own := _signal.getsignal(n))}
             try:
-                for number in _HELD:
-                    if callable(handler := _signal.getsignal(number)):
-                        self._handlers[number] = handler
-                        _signal.signal(number, self._hold)
+                _install(dict.fromkeys(self._handlers, self._hold))
             except BaseException:
                 self.__exit__()
                 raise
@@ -47,8 +45,7 @@ class HeldSignals:
 
     def _release(self) -> None:
         try:
-            for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
+            _install(self._handlers)
         except BaseException:
             self._is_holding = False  # So no signal is swallowed, even if this is cut short too.
             self._release()
@@ -63,3 +60,9 @@ class HeldSignals:
             self._handlers[number](number, frame)
         else:
             self._waiting[number] = frame
+
+
+def _install(handlers: dict[int, Any]) -> None:
+    # In Python 3.13.0, what a handler raises in a loop escapes a `try` of the same function.
+    for number, handler in handlers.items():
+        _signal.signal(number, handler)
