@@ -35,10 +35,12 @@ class Bundling:
     Attributes:
         shapes: The shape of each array.
         bundles: For each bundle, the positions of the arrays that lie end to end in it.
+        is_on_cpu: Whether they are on a CPU.
     """
 
     shapes: tuple[Shape, ...]
     bundles: tuple[tuple[int, ...], ...] = ()
+    is_on_cpu: bool = False
 
     @classmethod
     def of(cls, arrays: Sequence[Array], kinds: Sequence[Hashable]) -> "Bundling":
@@ -53,7 +55,8 @@ class Bundling:
             for positions in small.values()
             for start in range(0, len(positions) - _FEWEST + 1, _MOST)
         )
-        return cls(tuple(array.shape for array in arrays), tuple(bundles))
+        is_on_cpu = all(device.platform == "cpu" for device in arrays[0].devices())
+        return cls(tuple(array.shape for array in arrays), tuple(bundles), is_on_cpu)
 
     @functools.cached_property
     def loose(self) -> list[int]:
@@ -101,8 +104,32 @@ def _unbundle(
     arrays, traced = {}, dict(zip(bundling.anchors, anchors, strict=True))
     for bundle, vector in zip(bundling.bundles, vectors, strict=True):
         starts = bundling.starts(bundle)
-        for i, position in enumerate(bundle):
-            anchor, shape = starts[i - i % _ARRAYS_TO_AN_ANCHOR], bundling.shapes[position]
-            start = lax.add(traced[anchor], np.uint32(starts[i] - anchor))
-            arrays[position] = lax.dynamic_slice(vector, [start], [math.prod(shape)]).reshape(shape)
+        for i in range(0, len(bundle), _ARRAYS_TO_AN_ANCHOR):
+            positions = bundle[i : i + _ARRAYS_TO_AN_ANCHOR]
+            shapes = tuple(bundling.shapes[position] for position in positions)
+            read = _read_in_turn if bundling.is_on_cpu else _read
+            arrays.update(zip(positions, read(shapes, vector, traced[starts[i]]), strict=True))
     return arrays
+
+
+def _read(shapes: tuple[Shape, ...], vector: Array, start: Array) -> list[Array]:
+    """The arrays of these shapes that lie end to end in a vector, from `start` on."""
+    offsets = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [
+        lax.dynamic_slice(vector, [start + np.uint32(offset)], [math.prod(shape)]).reshape(shape)
+        for shape, offset in zip(shapes, offsets, strict=False)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _read_in_turn(shapes: tuple[Shape, ...], vector: Array, start: Array) -> list[Array]:
+    """`_read`, inside a `cond` that is always true, so that a CPU sees it as one task.
+
+    When many tasks are ready at once, XLA shares them among threads. To wake those costs a small
+    step more than half as much again.
+    """
+    return lax.cond(
+        start < vector.size,
+        lambda: _read(shapes, vector, start),
+        lambda: [jnp.zeros(shape, vector.dtype) for shape in shapes],
+    )
