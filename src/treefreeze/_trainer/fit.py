@@ -45,7 +45,7 @@ class SpareBatch:
         if self._source() is batches:
             batch, self._batch, self._source = self._batch, None, lambda: None
             yield batch
-        for batch in batches:
+        for batch in batches:  # `yield from` would close the user's generator with this one.
             yield batch
 
 
@@ -77,12 +77,9 @@ def fit(
         for last in stretches:
             loss = last.result[0] if run.options.objective.has_aux else last.result
             losses.add(loss if last.losses is None else last.losses)
-            is_due = losses.count % every == 0
-            if (
-                callback is not None
-                and is_due
-                and (was_refused() or _is_true(callback(last.result)))
-            ):
+            if callback is None or losses.count % every:
+                continue
+            if was_refused() or _is_true(callback(last.result)):
                 break
         values = losses.finish()
     run.finished()
@@ -107,7 +104,8 @@ def _with_data(
         if not goes_on:
             return
         yield run.step((_arguments(batch, takes_one), {}))
-        if was_refused(wait=False):
+        # Several processes must draw equally many batches, and their devices keep different time.
+        if jax.process_count() == 1 and was_refused(wait=False):
             return
 
 
