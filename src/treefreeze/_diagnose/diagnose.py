@@ -16,7 +16,7 @@ from treefreeze._diagnose.advice import advise
 from treefreeze._diagnose.blame import Stop
 from treefreeze._diagnose.faults import Fault, examine
 from treefreeze._errors import listed, printable, quoted
-from treefreeze._regions.region import Packed
+from treefreeze._regions.region import is_packed
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.split import combine_split, layout_of, split
 from treefreeze._tree.flatten import flatten
@@ -180,13 +180,9 @@ def diagnose(
 
 def _names_in_the_model(tree: PyTree) -> dict[str, str]:
     """In the `params` of a split, a packed leaf goes by its own name, without `.values`."""
-    packed = [isinstance(leaf, Packed) for leaf in flatten(tree, is_leaf=_is_packed)[0]]
+    packed = map(is_packed, flatten(tree, is_leaf=is_packed)[0])
     names = itertools.compress(Outline(tree).names, packed)
     return {name: name.removesuffix("values").removesuffix(".") for name in names}
-
-
-def _is_packed(node: object) -> bool:
-    return isinstance(node, Packed)
 
 
 def _finding(fault: Any, paths: list[str]) -> Finding:

@@ -4,7 +4,6 @@ Equal functions share their programs, and the cache keeps none of those function
 """
 
 import collections
-import dataclasses
 import inspect
 import operator
 import weakref
@@ -18,7 +17,14 @@ import numpy as np
 from treefreeze._calls.arguments import Call, by_name, leaf_names, traced_numbers
 from treefreeze._errors import listed, quoted, warn
 from treefreeze._specs.spec import Spec
-from treefreeze._tree.flatten import Skeleton, flatten, is_own_key, static_data, static_key
+from treefreeze._tree.flatten import (
+    Skeleton,
+    fields_of,
+    flatten,
+    is_own_key,
+    static_data,
+    static_key,
+)
 from treefreeze._tree.leaves import describe, is_array, is_number, is_traced
 from treefreeze._tree.outline import Outline
 from treefreeze._types import PyTree
@@ -183,7 +189,7 @@ def refuse_static_array(tree: PyTree) -> NoReturn:
         if node.children is not None and (arrays := _arrays_in(static_data(node.value))):
             fields = [
                 name
-                for name, value in _fields(node.value).items()
+                for name, value in fields_of(node.value).items()
                 if any(id(array) in arrays for array in flatten(value)[0])
                 and not any(child.value is value for child in node.children)
             ]
@@ -196,12 +202,6 @@ def refuse_static_array(tree: PyTree) -> NoReturn:
     raise
 
 
-def _fields(container: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(container):
-        return {f.name: getattr(container, f.name, None) for f in dataclasses.fields(container)}
-    return dict(getattr(container, "__dict__", {}))
-
-
 def _arrays_in(data: Any, depth: int = 4) -> set[int]:
     """The `id` of each array in static data, which a library may wrap in objects of its own."""
     found = set()
@@ -209,7 +209,7 @@ def _arrays_in(data: Any, depth: int = 4) -> set[int]:
         if isinstance(leaf, np.ndarray | jax.Array):
             found.add(id(leaf))
         elif depth and not callable(leaf):
-            found |= _arrays_in(_fields(leaf), depth - 1)
+            found |= _arrays_in(fields_of(leaf), depth - 1)
     return found
 
 

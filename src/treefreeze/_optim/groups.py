@@ -73,22 +73,24 @@ class View(NamedTuple):
     Attributes:
         outline: The model, with `.down` and `.up` under each low-rank leaf.
         members: One for each array of `params`.
-        plain: If it has such leaves, the model without their factors, and its split.
+        layout: The split, if it is known.
+        plain: If the model has low-rank leaves, the same without their factors.
     """
 
     outline: Outline
     members: list[Member]
-    plain: tuple[Outline, Layout] | None = None
+    layout: Layout | None = None
+    plain: Outline | None = None
 
     def resolve(self, spec: Spec, positions: list[int]) -> list[Pick]:
         """What a spec selects of each leaf of `outline`, if it is asked about some."""
         try:
             return concrete(self.outline, resolve_among(self.outline, spec, positions))
         except SelectionError as error:
-            if self.plain is None:
+            model, layout = self.plain, self.layout
+            if model is None or layout is None:
                 raise
             # A mask or a `Selection` that was made for the model fits no factors.
-            model, layout = self.plain
             wanted = set(positions)
             asked = [member for member in self.members if member.position in wanted]
             leaves = sorted({layout.parameters[m.number].leaf.position for m in asked})
@@ -137,7 +139,7 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
             factors.setdefault(parameter.leaf.position, []).append(own)
     leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
     adaptable = layout.adaptable()
-    plain = (Outline(layout.outline.treedef.unflatten(leaves)), layout) if adaptable else None
+    plain = Outline(layout.outline.treedef.unflatten(leaves)) if adaptable else None
     # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
     for position in adaptable:
         leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
@@ -149,7 +151,7 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
         Member(number, starts[p.leaf.position] + (1 if p.factor == "up" else 0), p.pick)
         for number, p in parameters
     ]
-    return View(Outline(layout.outline.treedef.unflatten(leaves)), members, plain)
+    return View(Outline(layout.outline.treedef.unflatten(leaves)), members, layout, plain)
 
 
 def _numbers(params: PyTree, layout: Layout) -> list[int]:
@@ -298,15 +300,14 @@ def groups(
 
     def init(params: PyTree) -> Any:
         register_with_flax(Membership, Block, Points, Packed, LowRank)
-        memberships = _assign(specs, view_of(params, layout))
-        states, split = [], layout or (_SPLIT.get() or [None])[0]
+        view, states = view_of(params, layout), []
+        memberships = _assign(specs, view)
         for inner, members in zip(inners, memberships, strict=True):
             share = members.share(params, take_sharded)
-            if split:
+            if view.layout:
                 pairs = zip(members.numbers, members.wholes, strict=True)
-                warn_of_masks(
-                    inner, share, [split.parameters[n] for n, x in pairs if x is not False]
-                )
+                own = [view.layout.parameters[n] for n, whole in pairs if whole is not False]
+                warn_of_masks(inner, share, own)
             states.append(inner.init(share))
         return GroupsState(tuple(states), memberships)
 

@@ -7,7 +7,7 @@ import jax
 
 from treefreeze._errors import quoted_list, warn
 from treefreeze._optim import compat
-from treefreeze._regions.region import Packed
+from treefreeze._regions.region import is_packed
 from treefreeze._split.layout import Parameter
 from treefreeze._types import PyTree
 
@@ -24,7 +24,7 @@ def warn_of_masks(
     arrays, treedef = jax.tree.flatten(params)
     pairs = zip(parameters, arrays, strict=True)
     full = treedef.unflatten(jax.ShapeDtypeStruct(p.full_shape, x.dtype) for p, x in pairs)
-    whole = jax.tree.map(lambda x: x.values if _is_packed(x) else x, full, is_leaf=_is_packed)
+    whole = jax.tree.map(lambda x: x.values if is_packed(x) else x, full, is_leaf=is_packed)
     for mask in compat.masks_of(optimizer):
         answers = zip(parameters, _answers(mask, params), _answers(mask, whole), strict=False)
         if names := [p.name for p, own, wanted in answers if p.pick is not True and own != wanted]:
@@ -34,10 +34,6 @@ def warn_of_masks(
                 '"values". Use treefreeze.groups, whose specs see the model: '
                 "groups({spec: optax.adam(...), True: optax.adamw(...)})."
             )
-
-
-def _is_packed(node: object) -> bool:
-    return isinstance(node, Packed)
 
 
 def _answers(mask: Callable[[PyTree], PyTree], tree: PyTree) -> list[Any]:

@@ -4,7 +4,6 @@ import collections
 import json
 from typing import Any
 
-import jax
 import numpy as np
 
 from treefreeze._errors import listed, quoted, quoted_list, warn
@@ -337,10 +336,11 @@ class _Adapter:
 def _check_is_model(model: PyTree) -> None:
     """Refuse a split of `params`, whose factors or rows would go under names that PEFT ignores."""
     kinds = LowRank | Packed
-    for path, node in jax.tree.leaves_with_path(model, lambda node: isinstance(node, kinds)):
+    outline = Outline(model, lambda node: isinstance(node, kinds))
+    for name, node in zip(outline.names, outline.leaves, strict=True):
         if isinstance(node, kinds):
             raise _refusal(
-                jax.tree_util.keystr(path, simple=True, separator="."),
+                name,
                 f"it is a {type(node).__name__}, but `rest` does not say what it is a part of",
                 "Pass the `rest` from the split of the model itself, with the same `trainable` "
                 "and `via`.",

@@ -386,3 +386,7 @@ class Packed:
     __module__ = "treefreeze"
 
     values: Any
+
+
+def is_packed(node: object) -> bool:
+    return isinstance(node, Packed)

@@ -1,7 +1,7 @@
 """`split`, and the `Rest` that it returns beside `params`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,9 +39,9 @@ class Rest(SetAside):
     """
 
     __module__ = "treefreeze"
-    # The names of the leaves whose frozen part a trainer has changed. It is not in the pytree,
+    # Names the leaves whose frozen part a trainer has changed. It is not in the pytree,
     # where it would make a step compile again.
-    _altered: tuple[str, ...] = ()
+    _altered: Callable[[], Sequence[str]] = tuple
 
     def __init__(self, layout: Any) -> None:  # a `Layout`, which is private
         self._layout = layout
@@ -173,15 +173,15 @@ def layout_of(rest: object) -> Layout:
     return rest._layout
 
 
-def altered_rest(layout: Layout, names: Sequence[str]) -> Rest:
-    """A `Rest` that knows which of its leaves differ from the first model's."""
+def altered_rest(layout: Layout, names: Callable[[], Sequence[str]]) -> Rest:
+    """A `Rest` that can say, if it is asked, which of its leaves differ from the first model's."""
     rest = Rest(layout)
-    rest._altered = tuple(names)
+    rest._altered = names
     return rest
 
 
-def altered_in(rest: Rest) -> tuple[str, ...]:
-    return rest._altered
+def altered_in(rest: Rest) -> Sequence[str]:
+    return rest._altered()
 
 
 def combine_split(params: PyTree, rest: Rest) -> PyTree:

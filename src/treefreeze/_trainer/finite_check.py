@@ -15,7 +15,7 @@ from treefreeze._errors import listed
 from treefreeze._jaxpr.replay import Replay
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._tree.leaves import is_inexact_array
+from treefreeze._tree.leaves import in_dtype_of, is_inexact_array
 from treefreeze._types import ListFunction, Operand, Operands
 
 # With more elements than this, it is cheaper to compute an update twice than to keep a copy.
@@ -105,10 +105,6 @@ def commit(
     else:
         stored = [jnp.where(flags[0], a, b) for a, b in zip(stored, proposed, strict=True)]
     return stored, kept, [jnp.where(flags[0], *pair) for pair in others], flags, flag_names
-
-
-def in_dtype_of(model: Operand, array: Operand) -> Any:
-    return array if array.dtype == model.dtype else array.astype(model.dtype)
 
 
 def any_became_nonfinite(old: Operands, new: Operands) -> Bool[Array, ""]:

@@ -15,7 +15,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
 from treefreeze._compat import single_device_sharding
-from treefreeze._tree.leaves import as_strong_array, committed_sharding, is_too_wide, on_devices
+from treefreeze._tree.leaves import (
+    as_strong_array,
+    committed_sharding,
+    in_dtype_of,
+    is_too_wide,
+    on_devices,
+)
 from treefreeze._types import Operand, PyTree
 
 
@@ -50,8 +56,7 @@ def _is_placed(array: jax.Array, home: Sharding) -> bool:
 
 def placed_like(old: Array, new: Operand) -> Array:
     """`new`, with the dtype and placement of `old`, so that the step does not compile again."""
-    new = as_strong_array(new)
-    new = new if new.dtype == old.dtype else new.astype(old.dtype)
+    new = in_dtype_of(old, as_strong_array(new))
     return on_devices(new, sharding) if (sharding := committed_sharding(old)) else new
 
 

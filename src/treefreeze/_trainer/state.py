@@ -208,12 +208,14 @@ def _by_path(like: PyTree, tree: PyTree) -> list[Any] | None:
 
     Without a target, Orbax restores every container as a dict or a list.
     """
+    if type(tree) not in (dict, list):
+        return None
     own, given = (
         {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
         for pairs in map(jax.tree.leaves_with_path, (like, tree))
     )
     fits = own.keys() == given.keys() and len(own) == len(jax.tree.leaves(like))
-    return [given[path] for path in own] if fits and type(tree) in (dict, list) else None
+    return [given[path] for path in own] if fits else None
 
 
 def reselected(

@@ -27,13 +27,14 @@ from treefreeze._split.layout import Layout, Parameter
 from treefreeze._split.split import Rest, layout_of
 from treefreeze._split.values import projected
 from treefreeze._trainer.bundles import Bundling
-from treefreeze._trainer.finite_check import FiniteCheck, any_became_nonfinite, commit, in_dtype_of
+from treefreeze._trainer.finite_check import FiniteCheck, any_became_nonfinite, commit
 from treefreeze._trainer.objective import LossResult, Objective
 from treefreeze._trainer.state import TrainState
 from treefreeze._tree.flatten import Skeleton, flatten, take_out
 from treefreeze._tree.leaves import (
     as_strong_array,
     describe,
+    in_dtype_of,
     is_array,
     is_inexact_array,
     is_numeric,

@@ -153,7 +153,7 @@ class Trainer(Generic[_Model]):
     def rest(self) -> Rest:
         """The rest of the model: `combine(trainer.params, trainer.rest)` is `trainer.model`."""
         last = self._run.last
-        return altered_rest(last.layout, last.remainder.altered_outside_params())
+        return altered_rest(last.layout, last.remainder.altered_outside_params)
 
     @property
     def state(self) -> PyTree:

@@ -61,6 +61,13 @@ def static_data(node: Any) -> Any:
     return None if flat is None else flat[1]
 
 
+def fields_of(container: Any) -> dict[str, Any]:
+    """The attributes of a dataclass or a plain object, by name."""
+    if dataclasses.is_dataclass(container):
+        return {f.name: getattr(container, f.name, None) for f in dataclasses.fields(container)}
+    return dict(getattr(container, "__dict__", {}))
+
+
 def is_container(value: Any) -> bool:
     """Whether JAX sees inside this, as it does inside `None`."""
     return not jtu.all_leaves([value])
@@ -144,9 +151,8 @@ def may_change_in_place(leaf: Any) -> bool:
     if is_array_like(leaf) or hasattr(leaf, "__name__") or isinstance(leaf, functools.partial):
         return False
     if dataclasses.is_dataclass(kind := type(leaf)):
-        fields = [getattr(leaf, field.name, None) for field in dataclasses.fields(kind)]
         is_frozen = kind.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
-        if not is_frozen or any(map(may_change_in_place, flatten(fields)[0])):
+        if not is_frozen or any(map(may_change_in_place, flatten(fields_of(leaf))[0])):
             return True
     elif kind.__hash__ is object.__hash__:
         return bool(getattr(leaf, "__dict__", getattr(leaf, "__slots__", None)))

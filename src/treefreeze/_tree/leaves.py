@@ -105,6 +105,10 @@ def as_strong_array(value: Any) -> Shaped[Array, "..."]:
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
+def in_dtype_of(model: Any, array: Any) -> Any:
+    return array if array.dtype == model.dtype else array.astype(model.dtype)
+
+
 def committed_sharding(value: Any) -> jax.sharding.Sharding | None:
     """The sharding of an array that was placed explicitly, or `None` if JAX may move it."""
     return value.sharding if isinstance(value, jax.Array) and value.committed else None
