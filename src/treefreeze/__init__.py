@@ -24,7 +24,9 @@ from treefreeze._peft.save import save_peft
 from treefreeze._regions.region import Packed
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import Summary, summary
+from treefreeze._rules.adapted import adapted
 from treefreeze._rules.bounded import bounded
+from treefreeze._rules.derived import derived
 from treefreeze._rules.low_rank import LowRank, low_rank
 from treefreeze._rules.mapped import mapped
 from treefreeze._rules.rule import Rule
@@ -62,12 +64,14 @@ __all__ = [
     "Summary",
     "Trainer",
     "Unravel",
+    "adapted",
     "apply_updates",
     "assert_frozen",
     "at",
     "bounded",
     "combine",
     "combined",
+    "derived",
     "diagnose",
     "filter",
     "filter_grad",

@@ -28,6 +28,8 @@ SIGNATURES = {
     "low_rank": "(spec, rank, *, in_axis, key, alpha=None, stacked=0)",
     "LowRank": "(down, up)",
     "mapped": "(spec, forward, inverse)",
+    "adapted": "(spec, init, apply, *, key=None, stacked=0)",
+    "derived": "(spec, fun)",
     "split": "(model, *, trainable=True, frozen=False, via=(), masters=True)",
     "tied": "(*specs, scalar=False)",
     "combine": "(*pytrees, is_leaf=None)",

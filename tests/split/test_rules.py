@@ -241,8 +241,8 @@ def lora(spec="w", rank=2, **options):
         (lambda: lora(tfz.path("w") & tfz.index[:2]), r'"w".*only some elements'),
         (lambda: lora("frozen"), r'nothing that trains: it has "frozen".*`trainable`'),
         (lambda: [lora(), tfz.bounded("w", 0)], 'both reach "w"'),
-        (lambda: [tfz.bounded("a", 0), tfz.mapped("a", jnp.exp, jnp.log)], 'both reach "a"'),
-        (lambda: [tfz.tied("a", "a"), tfz.tied("a", "a")], "in one `tied`"),
+        (lambda: [lora(), lora()], '(?s)both reach "w".*Stack adapters'),
+        (lambda: [tfz.mapped("a", jnp.exp, jnp.log)] * 2, '(?s)both reach "a".*Compose'),
         (lambda: tfz.path("a"), "`via` takes a rule"),
     ],
 )

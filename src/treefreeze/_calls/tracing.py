@@ -17,7 +17,7 @@ from treefreeze._tree.leaves import describe, is_array, is_traced
 from treefreeze._tree.outline import Outline
 from treefreeze._types import Operand, Operands, PyTree
 
-_NEEDS_A_VALUE = (
+NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
@@ -94,7 +94,7 @@ def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
     """Call `run`. If it needs the value of a tracer, add a note on why it has none."""
     try:
         return run()
-    except _NEEDS_A_VALUE as error:
+    except NEEDS_A_VALUE as error:
         error.add_note(
             f"{transform} traces the function as jax.jit does, so Python cannot read an array's "
             "value in it. Choose with jnp.where or jax.lax.cond instead."

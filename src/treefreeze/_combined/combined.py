@@ -20,7 +20,7 @@ from treefreeze._regions.picks import TracedPick
 from treefreeze._regions.region import Points
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.split import Rest, combine_split, layout_of
-from treefreeze._split.values import model_leaves, whole_leaf
+from treefreeze._split.values import model_leaves, trained_leaves, whole_leaf, with_derived
 from treefreeze._tree.leaves import is_staging, is_traced
 from treefreeze._types import PyTree
 
@@ -114,21 +114,24 @@ def _call_staged(
     builders: dict[Composite, Callable[[], Any]] = {}
 
     def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
-        if (composite := as_composite(leaf, base, values, layout.names[leaf.position])) is None:
+        name = layout.names[leaf.position]
+        if leaf.position in derived or not (composite := as_composite(leaf, base, values, name)):
             return whole_leaf(leaf, base, values)
         builders[composite] = lambda: jnp.asarray(whole_leaf(leaf, base, values))
         return composite
 
-    leaves = model_leaves(layout, arrays, build)
+    derived = {derivation.position for derivation in layout.derivations}
+    leaves = trained_leaves(layout, arrays, build)
     if not builders:
-        return fun(layout.unflatten(leaves), *args, **kwargs), {}
+        return fun(layout.unflatten(with_derived(layout, leaves)), *args, **kwargs), {}
 
     def with_model(
         wholes: list[Array], fun: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         traces.append(trace_of(wholes[0]))
         stand_ins = dict(zip(map(id, builders), wholes, strict=True))
-        return fun(layout.unflatten([stand_ins.get(id(x), x) for x in leaves]), *args, **kwargs)
+        model = layout.unflatten(with_derived(layout, [stand_ins.get(id(x), x) for x in leaves]))
+        return fun(model, *args, **kwargs)
 
     traces: list[object] = []
     avals = [jax.make_jaxpr(builder)().out_avals[0] for builder in builders.values()]

@@ -153,7 +153,9 @@ def as_composite(
     leaf: TrainedLeaf, base: Operand | None, values: Any, name: str
 ) -> Composite | None:
     """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
-    pick, factoring = leaf.pick, leaf.factoring
+    pick, factoring = leaf.pick, leaf.form if leaf.form.keeps_base else None
+    if leaf.form.kind == "adapted":
+        return None
     is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
     if not (factoring or is_known) or not (base := jnp.asarray(base)).size:
         return None
@@ -172,7 +174,10 @@ def as_composite(
         return blocks.put(layers, jnp.zeros(layers.shape, factor.dtype), factor)
 
     down, up = values
-    factors = in_place(down, -1, is_input=True), in_place(up * factoring.scale, -2, is_input=False)
+    factors = (
+        in_place(down, -1, is_input=True),
+        in_place(up * (factoring.alpha / factoring.rank), -2, is_input=False),
+    )
     return Adapted(LazyArray.of(base), part, factors, frozenset({name}))
 
 

@@ -116,14 +116,14 @@ def with_carry(
 def reads_into_condition(eqn: JaxprEqn) -> list[bool]:
     """For each carry of a `while`, whether it is a float that may decide when the loop ends."""
     condition, body, counts = while_layout(eqn)
-    flags, before = _inputs_behind(condition.jaxpr, [True])[counts[0] :], None
+    flags, before = inputs_behind(condition.jaxpr, [True])[counts[0] :], None
     while flags != before:
-        earlier = _inputs_behind(body.jaxpr, flags)[counts[1] :]
+        earlier = inputs_behind(body.jaxpr, flags)[counts[1] :]
         flags, before = [now or then for now, then in zip(flags, earlier, strict=True)], flags
     return [flag and is_inexact(var) for flag, var in zip(flags, eqn.outvars, strict=True)]
 
 
-def _inputs_behind(jaxpr: Jaxpr, outputs: Sequence[bool]) -> list[bool]:
+def inputs_behind(jaxpr: Jaxpr, outputs: Sequence[bool]) -> list[bool]:
     """For each input, whether one of the flagged outputs depends on it."""
     needed = {atom for atom in chosen(jaxpr.outvars, outputs) if isinstance(atom, Var)}
     for eqn in reversed(jaxpr.eqns):
@@ -131,6 +131,6 @@ def _inputs_behind(jaxpr: Jaxpr, outputs: Sequence[bool]) -> list[bool]:
         if any(wanted):
             atoms = eqn.invars
             if eqn.primitive.name in PLAIN_CALLS:
-                atoms = chosen(atoms, _inputs_behind(sub_jaxprs(eqn)[0].jaxpr, wanted))
+                atoms = chosen(atoms, inputs_behind(sub_jaxprs(eqn)[0].jaxpr, wanted))
             needed.update(atom for atom in atoms if isinstance(atom, Var))
     return [var in needed for var in jaxpr.invars]

@@ -91,10 +91,10 @@ def update_by_cohort(
 def _among(members: Any, parameter: Parameter, picks: Sequence[Pick]) -> Operand:
     """Which elements of a packed array are `members`."""
     inside = as_mask(members)
-    if factoring := parameter.leaf.factoring:
-        # Whole matrices join a cohort, so the first element of each speaks for its factors.
-        first = (0,) * (len(members.shape) - factoring.stacked)
-        inside = inside[(..., *first, None, None)]
+    if (form := parameter.leaf.form).keeps_base:
+        # Whole layers join a cohort, so the first element of each speaks for its arrays.
+        first = (0,) * (len(members.shape) - form.stacked)
+        inside = inside[(..., *first, *[None] * (len(parameter.full_shape) - form.stacked))]
     inside = jnp.broadcast_to(inside, parameter.full_shape)
     for pick in picks:
         inside = take(pick, inside)

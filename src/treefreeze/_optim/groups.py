@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -28,6 +29,7 @@ from treefreeze._regions.picks import (
 )
 from treefreeze._regions.region import Block, Packed, Points, Region
 from treefreeze._rules.low_rank import LowRank
+from treefreeze._rules.rule import governed_by
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.resolve import concrete, resolve_among
 from treefreeze._specs.spec import Spec
@@ -71,10 +73,10 @@ class View(NamedTuple):
     """What the specs of `groups` are resolved against.
 
     Attributes:
-        outline: The model, with `.down` and `.up` under each low-rank leaf.
+        outline: The model, with its adapter in the place of each adapted leaf.
         members: One for each array of `params`.
         layout: The split, if it is known.
-        plain: If the model has low-rank leaves, the same without their factors.
+        plain: If the model has adapters, the same without them.
     """
 
     outline: Outline
@@ -90,7 +92,7 @@ class View(NamedTuple):
             model, layout = self.plain, self.layout
             if model is None or layout is None:
                 raise
-            # A mask or a `Selection` that was made for the model fits no factors.
+            # A mask or a `Selection` that was made for the model fits no adapter.
             wanted = set(positions)
             asked = [member for member in self.members if member.position in wanted]
             leaves = sorted({layout.parameters[m.number].leaf.position for m in asked})
@@ -107,15 +109,15 @@ class View(NamedTuple):
 
 def _of_parameter(pick: Pick, parameter: Parameter) -> Pick:
     """The part of one array of `params` that stands for `pick` of its leaf."""
-    factoring = parameter.leaf.factoring
-    if not (factoring and isinstance(pick, Region)):
+    if not isinstance(pick, Region):
         return pick
-    if not factoring.takes_whole_matrices(pick):
+    if (share := parameter.leaf.form.share(pick, parameter.full_shape)) is None:
         raise SelectionError(
-            "A spec of `groups` selects only some elements of a matrix that trains through "
-            f"{quoted(parameter.name)}. Select whole matrices, or name the factors."
+            f"A spec of `groups` selects only some elements of a layer that trains through "
+            f"{quoted(parameter.name)}, under {parameter.leaf.form.kind}. Select whole layers, or "
+            "name the arrays of an adapter."
         )
-    return factoring.picks(pick.shape, pick)[1 if parameter.factor == "up" else 0]
+    return share
 
 
 def view_of(params: PyTree, layout: Layout | None) -> View:
@@ -131,27 +133,39 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
             for i, parameter in enumerate(layout.parameters)
         ]
     leaves = plain_leaves(layout, arrays, merge=False)
-    factors: dict[int, list[Any]] = {}
-    for parameter, array in zip(layout.parameters, arrays, strict=True):
-        if parameter.factor:
-            whole = jax.ShapeDtypeStruct(parameter.full_shape, array.dtype)
-            own = array if parameter.pick is True else whole
-            factors.setdefault(parameter.leaf.position, []).append(own)
     leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
-    adaptable = layout.adaptable()
-    plain = Outline(layout.outline.treedef.unflatten(leaves)) if adaptable else None
-    # A frozen leaf has its factors too, so that a group for them is empty rather than a typo.
-    for position in adaptable:
-        leaves[position] = LowRank(*factors.get(position, [leaves[position]] * 2))
-    starts = [0]
-    for leaf in leaves:
-        starts.append(starts[-1] + (2 if isinstance(leaf, LowRank) else 1))
-    parameters = [(number, layout.parameters[number]) for number in numbers]
+    nodes = _adapters(layout, arrays, leaves)
+    plain = Outline(layout.outline.treedef.unflatten(leaves)) if nodes else None
+    sizes = [len(jax.tree.leaves(nodes[p])) if p in nodes else 1 for p in range(len(leaves))]
+    starts = list(itertools.accumulate(sizes, initial=0))
     members = [
-        Member(number, starts[p.leaf.position] + (1 if p.factor == "up" else 0), p.pick)
-        for number, p in parameters
+        Member(number, starts[position] + i, layout.parameters[number].pick)
+        for position, own in layout.by_leaf(range(len(arrays))).items()
+        for i, number in enumerate(own)
     ]
-    return View(Outline(layout.outline.treedef.unflatten(leaves)), members, layout, plain)
+    tree = layout.outline.treedef.unflatten(nodes.get(p, x) for p, x in enumerate(leaves))
+    return View(Outline(tree), [members[number] for number in numbers], layout, plain)
+
+
+def _adapters(layout: Layout, arrays: Sequence[Any], leaves: Sequence[Any]) -> dict[int, PyTree]:
+    """By position, the node of each leaf that has an adapter, with arrays for all of its layers."""
+    # A frozen leaf has one too, so that a group for its arrays is empty rather than a typo.
+    nodes = {
+        position: rule._stand_in(leaves[position])
+        for rule in layout.rules
+        for position in governed_by(rule, layout.outline.shapes).keys() - layout.sites.keys()
+    }
+    wholes = layout.by_leaf(
+        [
+            array if p.pick is True else jax.ShapeDtypeStruct(p.full_shape, array.dtype)
+            for p, array in zip(layout.parameters, arrays, strict=True)
+        ]
+    )
+    for leaf in layout.trained:
+        if leaf.form.keeps_base:
+            nodes[leaf.position] = leaf.form.node(wholes[leaf.position], True)
+    firsts = enumerate(map(layout.outline.first, range(len(leaves))))
+    return {p: nodes[first] for p, first in firsts if nodes.get(first) is not None}
 
 
 def _numbers(params: PyTree, layout: Layout) -> list[int]:
@@ -265,9 +279,9 @@ def groups(
     """Give each part of a model an optimiser of its own, as for another learning rate.
 
     Each trained element goes to the first group that selects it, so two groups may share an array.
-    Specs speak of the model: a partly trained leaf has its own name, shape and axes, a low-rank
-    leaf's factors are `.down` and `.up` under its name, and a tie follows its first place. A group
-    may be empty because its leaves are frozen.
+    Specs speak of the model: a partly trained leaf has its own name, shape and axes, an adapter's
+    arrays are under its leaf's name, as `.down` and `.up` are, and a tie follows its first place. A
+    group may be empty because its leaves are frozen.
 
     Args:
         optimizers: A dict from specs to Optax optimisers, or a list of such pairs. `True` as the
@@ -331,8 +345,10 @@ def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
     for spec in specs:
         offered = view.resolve(spec, sorted(left))
         picks = []
-        for _, position, held in members:
+        for number, position, held in members:
             taken = intersection(left.get(position, False), offered[position])
+            if view.layout and not (own := view.layout.parameters[number]).leaf.form.keeps_base:
+                taken = _of_parameter(taken, own)
             if taken is not False:
                 left[position] = difference(left[position], taken)
             picks.append(within(held, taken))

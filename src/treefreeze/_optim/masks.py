@@ -19,7 +19,7 @@ def warn_of_masks(
 
     `parameters` describe the arrays of `params`, in order.
     """
-    if all(p.factor or p.pick is True for p in parameters):
+    if all(p.leaf.form.keeps_base or p.pick is True for p in parameters):
         return
     arrays, treedef = jax.tree.flatten(params)
     pairs = zip(parameters, arrays, strict=True)

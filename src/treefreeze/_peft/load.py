@@ -342,7 +342,7 @@ class _Matching:
         params, rest = split(outline.unflatten(leaves), trainable=spec(picks), via=rules)
         # Filling `params` from the file keeps the digits that a bfloat16 leaf has no room for.
         layout, stored = layout_of(rest), {}
-        for i, (leaf, factor, *_) in enumerate(layout.parameters):
+        for i, (leaf, _, factor, *_) in enumerate(layout.parameters):
             change = self.changes[leaf.position]
             plain = change.rows.values if change.rows else change.value
             stored[i] = leaf.position, getattr(change.factors, factor) if factor else plain

@@ -15,7 +15,7 @@ from treefreeze._peft.config import CONFIG, STAMP, stamped
 from treefreeze._peft.modules import ROOT, Rename, endings, is_inside, module_of
 from treefreeze._peft.targets import target_options
 from treefreeze._regions.region import Block, Packed
-from treefreeze._rules.low_rank import LowRank
+from treefreeze._rules.low_rank import Factoring, LowRank
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
 from treefreeze._split.layout import Layout, TrainedLeaf
@@ -74,6 +74,7 @@ def save_peft(
     if not isinstance(prefix, str):
         raise TypeError(f'`prefix` must be a string such as "transformer.", not {prefix!r}.')
     arrays = layout.arrays_of(params)
+    _check_rules(layout)
     for parameter, array in zip(layout.parameters, arrays, strict=True):
         check_savable(parameter.name, array)
     names = modules.peft_names(layout.outline, rename, prefix)
@@ -121,7 +122,9 @@ class _Adapter:
         self.bias = "none"
 
         by_position = {leaf.position: leaf for leaf in layout.trained}
-        whole = {p: values[p] for p, x in by_position.items() if x.pick is True and not x.factoring}
+        whole = {
+            p: values[p] for p, x in by_position.items() if x.pick is True and not x.form.keeps_base
+        }
         firsts = [layout.outline.first(p) for p in range(len(layout.names))]
         # Enough of the model for specs, and for all that is stored whole.
         leaves = [whole.get(first, layout.kept[first]) for first in firsts]
@@ -143,7 +146,7 @@ class _Adapter:
             or ties.is_shared_table(name, positions)
         }
         self._has_head = any(map(modules.is_head, positions))
-        known = {n: x.factoring.in_axes == (0,) for n, x in self._trained.items() if x.factoring}
+        known = {n: x.form.in_axes == (0,) for n, x in self._trained.items() if x.form.keeps_base}
         linear = {name: known[name] for name in known.keys() - self._tables}
         self._are_linear = {
             kind: shown == {False} for kind, shown in axes.evidence(self._leaves, linear).items()
@@ -152,7 +155,7 @@ class _Adapter:
         self._check_tables()
         in_full = []
         for name, leaf in self._trained.items():
-            if leaf.factoring:
+            if leaf.form.keeps_base:
                 self._add_factors(name, leaf, *values[leaf.position])
             elif leaf.pick is not True or self._may_be_tied(name):
                 self._add_rows(name, leaf.pick, values[leaf.position])
@@ -197,7 +200,7 @@ class _Adapter:
         return is_named and self._has_conv1d
 
     def _add_factors(self, name: str, leaf: TrainedLeaf, down: Operand, up: Operand) -> None:
-        factoring: Any = leaf.factoring
+        factoring: Factoring = leaf.form
         module, shape, in_axes = module_of(name), self._leaves[name].shape, factoring.in_axes
         if factoring.stacked:
             raise _refusal(
@@ -331,6 +334,17 @@ class _Adapter:
                         f"{quoted(other)} too",
                         f"Train both in the same way. {_USE_SAVE}",
                     )
+
+
+def _check_rules(layout: Layout) -> None:
+    remedy = (
+        "`save(file, params, rest=rest)` keeps any adapter. For PyTorch, `save` the merged model."
+    )
+    for leaf in layout.trained:
+        if leaf.form.keeps_base and not isinstance(leaf.form, Factoring):
+            raise _refusal(layout.names[leaf.position], "PEFT cannot run its `apply`", remedy)
+    for derivation in layout.derivations:
+        raise _refusal(layout.names[derivation.position], "it is derived", remedy)
 
 
 def _check_is_model(model: PyTree) -> None:

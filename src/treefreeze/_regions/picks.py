@@ -66,6 +66,14 @@ def packed_shape(pick: Pick, shape: Shape) -> Shape:
     return pick.packed_shape if isinstance(pick, Region) else shape
 
 
+def as_argument(pick: Pick | None) -> Any:
+    """Put scattered indices on the device, so that compiled code takes them as arguments.
+
+    They may be many, and may change from one selection to the next.
+    """
+    return pick.on_device() if isinstance(pick, Points) else pick
+
+
 def intersection(left: Pick, right: Pick) -> Any:
     return to_region(both(left, right))
 

@@ -55,7 +55,7 @@ def plot(
         trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
             a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
         frozen: A spec for what to leave out of that.
-        via: A rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list of them. Each bar is
+        via: A `Rule`, such as `low_rank` or `tied` gives, or a list of them. Each bar is
             labelled with its rules, and low-rank factors stand beside their frozen matrix.
         max_rows: With more leaves than this, repeated layers share a bar, and then whole
             subtrees do. `None` draws every leaf.

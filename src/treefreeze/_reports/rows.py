@@ -15,20 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treefreeze._errors import listed, printable, quoted
-from treefreeze._regions.picks import Pick, intersection, union
+from treefreeze._regions.picks import Pick, intersection
 from treefreeze._regions.region import Block
-from treefreeze._rules.bounded import BoundedRule
-from treefreeze._rules.mapped import MappedRule
-from treefreeze._rules.rule import Via, as_rules, reach_of
+from treefreeze._rules.rule import Via, as_rules, governed_by
 from treefreeze._rules.tied import TiedRule
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.selection import picked_size
-from treefreeze._specs.spec import display_name
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.planning import plan
 from treefreeze._tree import leaves
 from treefreeze._tree.outline import Outline, Role
-from treefreeze._types import Operand, PyTree
+from treefreeze._types import PyTree
 
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _SLOT = "\0"  # stands for a number; a printable name has none
@@ -46,8 +43,8 @@ class Entry(NamedTuple):
         size: How many elements it has. 0 for an alias.
         pick: The elements that training changes.
         trainable: How many numbers `params` holds for it.
-        frozen: How many parameter elements stay as they are. A matrix under `low_rank` does.
-        followers: How many are counted elsewhere, with the element that they are tied to.
+        frozen: How many parameter elements stay as they are. A leaf under an adapter does.
+        followers: How many are counted elsewhere, with the elements that they follow.
         rules: How it trains. Empty if no rule says.
         is_alias: Whether it is an NNX variable that was counted at an earlier place.
     """
@@ -69,9 +66,13 @@ def entries_of(tree: PyTree, trainable: SpecLike, frozen: SpecLike, via: Via) ->
     outline, rules = Outline(tree), as_rules(via)
     layout = plan(outline, trainable, frozen, rules, allow_empty=True)
     ties = [rule for rule in rules if isinstance(rule, TiedRule)]
+    derived = collections.Counter[int]()
+    for derivation in layout.derivations:
+        derived[derivation.position] += picked_size(derivation.shape, derivation.pick)
     picks = offered = layout.picks()
     if frozen is not False:
-        offered = plan(outline, trainable, False, ties, allow_empty=True).picks()
+        computing = [rule for rule in layout.rules if rule._computes]
+        offered = plan(outline, trainable, False, [*ties, *computing], allow_empty=True).picks()
     # Were everything to train, these would follow. So a tie counts once even if it is frozen.
     everything = plan(outline, True, False, ties, allow_empty=True).trained if ties else ()
     following = {leaf.position: leaf for leaf in everything if leaf.sources}
@@ -92,8 +93,12 @@ def entries_of(tree: PyTree, trainable: SpecLike, frozen: SpecLike, via: Via) ->
         if follower := following.get(position):
             distinct = picked_size(shape, follower.free)
             reasons.append(_tied_to(follower, outline.names))
-        is_adapted = position in trained and trained[position].factoring
-        counts = count, distinct if is_adapted else distinct - count, size - distinct
+        if derived[position]:
+            distinct -= derived[position]
+            reasons.append("derived")
+        own = trained.get(position)
+        replaced = picked_size(shape, own.free) if own and not own.form.keeps_base else 0
+        counts = count, distinct - replaced, size - distinct
         reason = " or ".join(filter(None, reasons if distinct else reasons[1:]))
         return Entry(name, leaf, role, reason, size, pick, *counts, ", ".join(texts[position]))
 
@@ -109,41 +114,18 @@ def _tied_to(follower: TrainedLeaf, names: tuple[str, ...]) -> str:
 def _rule_texts(layout: Layout) -> dict[int, list[str]]:
     """By position, each rule that governs a leaf, and where if that is not all that trains."""
     texts = collections.defaultdict(list)
-    for leaf in layout.trained:
-        if leaf.factoring:
-            texts[leaf.position].append(f"low_rank({leaf.factoring.rank})")
-    for text, leaf, pick in _governed(layout):
-        shape = layout.outline.shapes[leaf.position]
-        if (count := picked_size(shape, pick)) < picked_size(shape, leaf.pick):
-            text += f" at {index_text(pick) or f'{count:,} elements'}"
-        if text not in texts[leaf.position]:
-            texts[leaf.position].append(text)
-    return texts
-
-
-def _governed(layout: Layout) -> Iterator[tuple[str, TrainedLeaf, Pick]]:
-    """Each tie, bound and map in a few characters, with trained elements that its specs reach."""
+    changing, shapes = layout.changing(), layout.outline.shapes
     for rule in layout.rules:
-        if isinstance(rule, TiedRule):
-            text = "tied(scalar)" if rule.scalar else "tied"
-        elif isinstance(rule, BoundedRule):
-            text = f"bounded({_limit_text(rule.low)}, {_limit_text(rule.high)})"
-        elif isinstance(rule, MappedRule):
-            name = display_name(rule.forward)
-            text = f"mapped({name})" if name.isidentifier() else "mapped"
-        else:
-            continue
-        reaches = reach_of(rule)
-        for leaf in layout.trained:
-            reached: Pick = False
-            for picks in reaches:
-                reached = union(reached, picks[leaf.position])
-            if (reached := intersection(reached, leaf.pick)) is not False:
-                yield text, leaf, reached
-
-
-def _limit_text(limit: Operand) -> str:
-    return "..." if limit.size != 1 or leaves.is_traced(limit) else f"{np.ravel(limit)[0]:.4g}"
+        for position, pick in governed_by(rule, shapes).items():
+            own = changing.get(position, False)
+            if (pick := intersection(pick, own)) is False:
+                continue
+            text, count = rule._label(), picked_size(shapes[position], pick)
+            if count < picked_size(shapes[position], own):
+                text += f" at {index_text(pick) or f'{count:,} elements'}"
+            if text not in texts[position]:
+                texts[position].append(text)
+    return texts
 
 
 def headline(trainable: int, frozen: int) -> str:

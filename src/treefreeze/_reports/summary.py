@@ -41,7 +41,7 @@ class Summary:
 
     Attributes:
         trainable: How many free numbers train: the size of the `params` that `split` would give.
-        frozen: How many parameter elements stay as they are, as a matrix under `low_rank` does.
+        frozen: How many parameter elements stay as they are, as a leaf under an adapter does.
             Tied elements count once. State, integers and other non-parameters count in neither.
     """
 
@@ -113,7 +113,7 @@ def summary(
         trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
             a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
         frozen: A spec for what to leave out of that.
-        via: A rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list of them. A column
+        via: A `Rule`, such as `low_rank` or `tied` gives, or a list of them. A column
             then shows each leaf's rules. Starting values are not checked, as `split` checks them.
         max_rows: With more leaves than this, repeated layers share a row, and then whole
             subtrees do. `None` shows every leaf.

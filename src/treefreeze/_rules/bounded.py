@@ -1,7 +1,8 @@
 """Limits on trained values."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from treefreeze._errors import quoted
-from treefreeze._regions.picks import Pick, as_mask, packed_shape, take
-from treefreeze._rules.rule import Rule, first_element
+from treefreeze._regions.picks import Pick, as_mask, intersection, packed_shape, take
+from treefreeze._rules.form import Site
+from treefreeze._rules.rule import Plan, Rule, first_element
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.reach import Reach
 from treefreeze._specs.spec import Spec
 from treefreeze._tree.leaves import at_least_float32, broadcasts, is_traced, on_host
-from treefreeze._types import NDArray, Operand, Shape
+from treefreeze._types import NDArray, Operand
 
 _Limit = ArrayLike | list[Any] | tuple[Any, ...] | None
 
@@ -23,18 +26,51 @@ _Limit = ArrayLike | list[Any] | tuple[Any, ...] | None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BoundedRule(Rule):
+    _kind: ClassVar[str] = "bounded"
+    _limits_values: ClassVar[bool] = True
+
     low: Any
     high: Any
 
-    def _kind(self) -> str:
-        return "bounded"
-
-    def _resolved(self, selections: tuple[Spec, ...]) -> Any:
+    def _resolved(self, reaches: tuple[Reach, ...]) -> Any:
         widest = jnp.result_type(float)
         low, high = _rounded(self.low, widest, np.inf), _rounded(self.high, widest, -np.inf)
         with jax.ensure_compile_time_eval():
             low, high = (x if is_traced(x) else jnp.asarray(x) for x in (low, high))
-        return dataclasses.replace(self, _specs=selections, low=low, high=high)
+        return dataclasses.replace(self, _specs=reaches, low=low, high=high)
+
+    def _plan(self, plan: Plan, index: int) -> None:
+        for position, pick in plan.governed[index].items():
+            site = plan.sites.get(position)
+            if site and intersection(pick, site.pick) is not False:
+                self._check_fits(site)
+
+    def _check_fits(self, site: Site) -> None:
+        if jnp.issubdtype(site.dtype, jnp.complexfloating):
+            raise ValueError(
+                f"{self!r} reaches {quoted(site.name)}, which is complex and so has no order. "
+                "Leave it out of the rule, or use `mapped`."
+            )
+        for limit in (self.low, self.high):
+            if not broadcasts(limit.shape, site.shape):
+                raise ValueError(
+                    f"{self!r} has a limit of shape {limit.shape}, which does not broadcast to "
+                    f"{quoted(site.name)}, of shape {site.shape}. Give a number, or an array for "
+                    "the whole leaf."
+                )
+
+    def _limits(self, sites: Mapping[int, Site]) -> Iterator[tuple[int, Array, Array]]:
+        reach: Any = self._specs[0]
+        for position in sorted(reach.picks.keys() & sites.keys()):
+            place = reach.picks[position], sites[position]
+            yield position, _packed(self.low, np.inf, *place), _packed(self.high, -np.inf, *place)
+
+    def _label(self) -> str:
+        low, high = (
+            "..." if limit.size != 1 or is_traced(limit) else f"{np.ravel(limit)[0]:.4g}"
+            for limit in (self.low, self.high)
+        )
+        return f"bounded({low}, {high})"
 
 
 def bounded(spec: SpecLike, low: _Limit = None, high: _Limit = None) -> Rule:
@@ -43,6 +79,7 @@ def bounded(spec: SpecLike, low: _Limit = None, high: _Limit = None) -> Rule:
     `Trainer` projects onto the limits after each update. `combine` never clips, so a loop of your
     own calls `optax.projections.projection_box(params, *rest.bounds)`, and SciPy takes
     `unravel.bounds`. Limits round inward to each leaf's dtype, and overlapping ones intersect.
+    Under an elementwise, monotonic `mapped`, `bounds` gives the limits of the free numbers.
 
     Args:
         spec: The elements to limit. Frozen ones are left alone.
@@ -85,60 +122,32 @@ def _rounded(limit: NDArray, dtype: DTypeLike, inward: float) -> NDArray:
         return xp.where(outside, inner, nearest)
 
 
-def check_fits(rule: BoundedRule, name: str, shape: Shape, dtype: DTypeLike) -> None:
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        raise ValueError(
-            f"{rule!r} reaches {quoted(name)}, which is complex and so has no order. Leave it out "
-            "of the rule, or use `mapped`."
-        )
-    for limit in (rule.low, rule.high):
-        if not broadcasts(limit.shape, shape):
-            raise ValueError(
-                f"{rule!r} has a limit of shape {limit.shape}, which does not broadcast to "
-                f"{quoted(name)}, of shape {shape}. Give a number, or an array for the whole leaf."
-            )
+def _packed(limit: Array, inward: float, reached: Pick, site: Site) -> Array:
+    """One limit of a leaf's trained elements, packed. It is infinite outside `reached`."""
+    rounded = jnp.where(jnp.isinf(limit), limit, _rounded(limit, site.dtype, inward).astype(float))
+    limit = rounded.astype(at_least_float32(site.dtype))  # some narrower floats have no infinity
+    if reached is not True:
+        whole = limit.reshape((1,) * (len(site.shape) - limit.ndim) + limit.shape)
+        limit = jnp.where(as_mask(reached), whole, -inward)
+    if limit.size == 1:
+        return jnp.broadcast_to(limit.reshape(()), packed_shape(site.pick, site.shape))
+    return take(site.pick, jnp.broadcast_to(limit, site.shape))
 
 
-def packed_limits(
-    rule: BoundedRule, reached: Pick, shape: Shape, dtype: DTypeLike, pick: Pick
-) -> list[Array]:
-    """The low and high limits of a leaf's `pick`, packed. They are infinite outside `reached`."""
-    limits = []
-    for limit, inward in (rule.low, np.inf), (rule.high, -np.inf):
-        rounded = jnp.where(jnp.isinf(limit), limit, _rounded(limit, dtype, inward).astype(float))
-        limit = rounded.astype(at_least_float32(dtype))  # some narrower floats have no infinity
-        if reached is not True:
-            whole = limit.reshape((1,) * (len(shape) - limit.ndim) + limit.shape)
-            limit = jnp.where(as_mask(reached), whole, -inward)
-        if limit.size == 1:
-            limits.append(jnp.broadcast_to(limit.reshape(()), packed_shape(pick, shape)))
-        else:
-            limits.append(take(pick, jnp.broadcast_to(limit, shape)))
-    return limits
-
-
-def onto_limits(
-    values: Operand,
-    low: Operand,
-    high: Operand,
-    name: str,
-    shape: Shape,
-    dtype: DTypeLike,
-    free: Pick,
-) -> Operand:
+def onto_limits(values: Operand, low: Operand, high: Operand, site: Site) -> Operand:
     """Check a leaf's starting values against its limits, and clip those off by only rounding."""
     if any(map(is_traced, (values, low, high))):
         return values
     start, least, most = (on_host(array).astype(float) for array in (values, low, high))
     with np.errstate(over="ignore"):
         below, above = (
-            np.nextafter(limit.astype(dtype), np.asarray(outward, dtype)).astype(float)
+            np.nextafter(limit.astype(site.dtype), np.asarray(outward, site.dtype)).astype(float)
             for limit, outward in ((least, -np.inf), (most, np.inf))
         )
     wrong = np.asarray(np.isnan(start) | (start < below) | (start > above) | (least > most))
     wrong &= np.isfinite(least) | np.isfinite(most)
     if wrong.any():
-        element, place = first_element(name, shape, free, wrong)
+        element, place = first_element(site.name, site.shape, site.free, wrong)
         raise ValueError(
             f"{element} starts at {start.flat[place]:.7g}, outside its bounds of "
             f"[{least.flat[place]:.7g}, {most.flat[place]:.7g}].\n  Start it inside them, widen "

@@ -1,27 +1,32 @@
 """Low-rank adapters: a frozen matrix, plus the product of two thin ones that train."""
 
+import collections
 import dataclasses
+import itertools
 import math
 import numbers
-import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from treefreeze._errors import quoted
-from treefreeze._regions.arrays import in_device_memory, in_memory_of
-from treefreeze._regions.picks import Pick, fingerprint, packed_shape, put, take
-from treefreeze._regions.region import Block
-from treefreeze._rules.rule import Rule
+from treefreeze._errors import listed, quoted, quoted_list, warn
+from treefreeze._regions.picks import Pick, packed_shape, take
+from treefreeze._rules.adapter import (
+    STACKED_FIRST,
+    Adapter,
+    AdapterRule,
+    common_fields,
+    is_int,
+    structure_of,
+)
+from treefreeze._rules.form import Site
+from treefreeze._rules.rule import Plan, Rule
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._specs.spec import Spec
-from treefreeze._tree.leaves import describe, is_array, is_key
-from treefreeze._types import NDArray, Shape
+from treefreeze._types import Operand, PyTree, Shape
 
 
 @jax.tree_util.register_dataclass
@@ -38,29 +43,6 @@ class LowRank:
 
     down: Any
     up: Any
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class LowRankRule(Rule):
-    """What `low_rank` returns. Once `optional`, it may reach nothing that trains."""
-
-    rank: int
-    in_axes: tuple[int, ...]
-    key_data: Any
-    key_impl: str
-    alpha: float
-    stacked: int
-    optional: bool = False
-
-    def _kind(self) -> str:
-        return "low_rank"
-
-    def _resolved(self, selections: tuple[Spec, ...]) -> Any:
-        return dataclasses.replace(self, _specs=selections, optional=True)
-
-    def adapts(self, shape: Shape) -> bool:
-        return len(shape) - self.stacked >= 2
 
 
 def low_rank(
@@ -82,7 +64,7 @@ def low_rank(
         spec: The leaves to adapt. Only those that are also `trainable` get factors.
         rank: The length of the axis that the two factors share.
         in_axis: The axis or axes that a layer's input meets: -1 for Equinox and PyTorch, -2 for
-            Flax, GPT-2 and embedding tables.
+            Flax, GPT-2 and embedding tables, and -3 for Flax's query, key and value kernels.
         key: A JAX random key. With each leaf's name, it draws `down` uniformly in ±1/√inputs.
         alpha: The numerator of the scale. By default it is `rank`, for a scale of 1.
         stacked: How many leading axes are layers or experts, each with factors of its own.
@@ -98,135 +80,159 @@ def low_rank(
         ((16, 2), (2, 8))
     """
     spec = as_spec(spec)
-    in_axes: Any = tuple(in_axis) if isinstance(in_axis, tuple | list) else (in_axis,)
+    is_listed = isinstance(in_axis, tuple | list)
+    in_axes: Any = tuple(in_axis) if is_listed else (in_axis,)
     requirements = {
-        f"`rank` must be a positive integer, not {rank!r}": _is_int(rank) and rank > 0,
-        f"`stacked` must be a count of axes, not {stacked!r}": _is_int(stacked) and stacked >= 0,
+        f"`rank` must be a positive integer, not {rank!r}": is_int(rank) and rank > 0,
         f"`in_axis` must be an axis or a tuple of axes, not {in_axis!r}": (
-            bool(in_axes) and all(map(_is_int, in_axes))
+            bool(in_axes) and all(map(is_int, in_axes))
         ),
         f"`alpha` must be a finite number, not {alpha!r}": (
             alpha is None or (isinstance(alpha, numbers.Real) and math.isfinite(alpha))
         ),
-        f"`key` must be one key, such as jax.random.key(0), not {describe(key)}": _is_one_key(key),
+        "`key` must be one key, such as jax.random.key(0)": key is not None,
     }
-    for problem, met in requirements.items():
-        if not met:
-            raise ValueError(f"In low_rank({spec!r}), {problem}.")
-    key = key if is_key(key) else jax.random.wrap_key_data(key)
-    return LowRankRule(
-        (spec,),
-        int(rank),
-        tuple(map(int, in_axes)),
-        jax.random.key_data(key),
-        str(jax.random.key_impl(key)),
-        float(rank if alpha is None else alpha),
-        int(stacked),
-    )
+    common = common_fields(f"low_rank({spec!r})", stacked, key, requirements)
+    alpha = float(rank if alpha is None else alpha)
+    return LowRankRule((spec,), *common, int(rank), tuple(map(int, in_axes)), alpha, is_listed)
 
 
-def _is_int(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_one_key(key: Any) -> bool:
-    if is_key(key):
-        return key.shape == ()
-    return is_array(key) and key.ndim == 1 and key.dtype == jnp.uint32
-
-
-class Factoring(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factoring(Adapter):
     """How one leaf is factored.
 
     Attributes:
-        rule: The index of its rule, among those of the split.
         in_axes: The leaf's input axes, non-negative and ascending.
-        stacked: How many leading axes have factors of their own.
         rank: The length of the axis that the factors share.
         alpha: The product is scaled by this over the rank.
     """
 
-    rule: int
     in_axes: tuple[int, ...]
-    stacked: int
     rank: int
     alpha: float
 
-    def shapes(self, shape: Shape) -> tuple[Shape, Shape]:
-        """The shapes of `down` and `up`, for an array of `shape`."""
-        stack, inputs = shape[: self.stacked], math.prod(shape[axis] for axis in self.in_axes)
-        outputs = math.prod(
-            n for axis, n in enumerate(shape) if axis >= self.stacked and axis not in self.in_axes
-        )
-        return (*stack, inputs, self.rank), (*stack, self.rank, outputs)
-
     @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def kind(self) -> str:
+        return "low_rank"
 
-    def merged(self, base: ArrayLike, layers: Pick, down: NDArray, up: NDArray) -> Array:
-        """The leaf `base`, with the scaled product of the factors added to those `layers`."""
-        base, stacked = jnp.asarray(base), range(self.stacked)
-        old = in_device_memory(take(layers, base))
-        out_axes = [axis for axis in range(old.ndim) if axis not in (*stacked, *self.in_axes)]
-        order = [*stacked, *self.in_axes, *out_axes]
-        product = jnp.matmul(down, up * self.scale, precision="highest")
-        product = product.reshape([old.shape[axis] for axis in order])
-        new = old.astype(product.dtype) + product.transpose(np.argsort(order))
-        return in_memory_of(base, put(layers, base, new.astype(base.dtype)))
+    def apply_to_layer(self, layer: Operand, arrays: Sequence[Operand]) -> Array:
+        (down, up), inputs = arrays, [axis - self.stacked for axis in self.in_axes]
+        order = [*inputs, *(axis for axis in range(layer.ndim) if axis not in inputs)]
+        product = jnp.matmul(down, up * (self.alpha / self.rank), precision="highest")
+        product = product.reshape([layer.shape[axis] for axis in order])
+        new = layer.astype(product.dtype) + product.transpose(np.argsort(order))
+        return new.astype(layer.dtype)
 
-    def takes_whole_matrices(self, pick: Pick) -> bool:
-        """Whether `pick` is a block of the stacked axes, with all of the others."""
-        return pick is True or (
-            isinstance(pick, Block) and all(axis is None for axis in pick.axes[self.stacked :])
+    def start(self, rules: Sequence[Any], site: Site, values: Any, known: Pick) -> list[Array]:
+        key, (down, up) = rules[self.rule]._key_for(site.name), self.parts(site)
+        # Drawing for the whole stack gives a layer the same start whichever others are selected.
+        limit = 1 / math.sqrt(max(down.full_shape[-2], 1))
+        drawn = jax.random.uniform(key, down.full_shape, jnp.float32, -limit, limit)
+        zeros = jnp.zeros(packed_shape(up.pick, up.full_shape), up.dtype)
+        return [take(down.pick, drawn.astype(down.dtype)), zeros]
+
+    def identity(self, rules: Sequence[Any], position: int) -> object:
+        return super().identity(rules, position), self.in_axes, self.alpha
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LowRankRule(AdapterRule):
+    """What `low_rank` returns. It `is_listed` if `in_axis` was a sequence."""
+
+    _kind: ClassVar[str] = "low_rank"
+
+    rank: int
+    in_axes: tuple[int, ...]
+    alpha: float
+    is_listed: bool
+
+    def _governs(self, shape: Shape) -> bool:
+        return len(shape) - self.stacked >= 2
+
+    def _plan(self, plan: Plan, index: int) -> None:
+        super()._plan(plan, index)
+        if (named := plan.reaches[index][0].picks) and not plan.governed[index]:
+            raise ValueError(
+                f"{self!r} reaches no matrix: with stacked={self.stacked}, it has only vectors in "
+                f"{quoted_list(plan.outline.names[p] for p in named)}. Name a matrix, or lower "
+                "`stacked`."
+            )
+        doubts = collections.defaultdict(list)
+        for position in sorted(plan.governed[index].keys() & plan.forms.keys()):
+            site = plan.sites[position]
+            if not self._is_resolved and (doubt := self._doubt(site.shape)):
+                doubts[doubt].append(f"{quoted(site.name)}, of shape {site.shape}")
+        for doubt, leaves in doubts.items():
+            warn(f"{self!r} reaches {listed(leaves, 2)}. {doubt}")
+
+    def _adapter(self, index: int, site: Site) -> Adapter:
+        axes, in_axes = range(self.stacked, len(site.shape)), self._in_axes_of(site.shape)
+        if len(in_axes) < len(self.in_axes) or not set(in_axes) < set(axes):
+            shown = self.in_axes[0] if len(self.in_axes) == 1 else self.in_axes
+            usual = "Use -1 for Equinox and PyTorch, and -2 for Flax and GPT-2."
+            raise ValueError(
+                f"{self._misfit(site)}: with stacked={self.stacked}, `in_axis` must be some but "
+                f"not all of the axes {list(axes)}, each once, and is {shown}.\n  "
+                f"{STACKED_FIRST if 0 <= in_axes[0] < self.stacked else usual}"
+            )
+        inputs, outputs = self._sides(site.shape, in_axes)
+        if self.rank > max(inputs, outputs):
+            raise ValueError(
+                f"{self._misfit(site)}: its rank of {self.rank} exceeds both the {inputs} inputs "
+                f"and the {outputs} outputs.\n  Use a rank of at most {min(inputs, outputs)}, or "
+                "train this leaf in full."
+            )
+        shapes = (inputs, self.rank), (self.rank, outputs)
+        node = LowRank(*(jax.ShapeDtypeStruct(shape, site.dtype) for shape in shapes))
+        return Factoring(index, self.stacked, *structure_of(node), in_axes, self.rank, self.alpha)
+
+    def _in_axes_of(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(sorted({axis + len(shape) if axis < 0 else axis for axis in self.in_axes}))
+
+    def _sides(self, shape: Shape, in_axes: Sequence[int]) -> tuple[int, int]:
+        """How many inputs and outputs a layer has."""
+        others = (n for axis, n in enumerate(shape) if axis >= self.stacked and axis not in in_axes)
+        return math.prod(shape[axis] for axis in in_axes), math.prod(others)
+
+    def _doubt(self, shape: Shape) -> str | None:
+        """Why the factors of such a leaf are probably not those that were meant."""
+        in_axes, axes = self._in_axes_of(shape), range(self.stacked, len(shape))
+        inputs, outputs = self._sides(shape, in_axes)
+        ends = itertools.chain(*((axes[:cut], axes[cut:]) for cut in range(1, len(axes))))
+        best = min(ends, key=lambda own: sum(self._sides(shape, own)))
+        size, least = (self.rank * sum(self._sides(shape, own)) for own in (in_axes, best))
+        if size > max(2 * least, inputs * outputs / 4):
+            better = tuple(axis - len(shape) for axis in best)
+            shown = better[0] if len(better) == 1 else better
+            return (
+                f"Its factors have {size:,} numbers, for a layer of {inputs * outputs:,}. "
+                "`in_axis` must be all the axes that the input meets, and `stacked` those that "
+                f"count layers. With in_axis={shown} they have {least:,}."
+            )
+        if self.is_listed:
+            return None
+        meant = f"If it is meant, write in_axis={self.in_axes}."
+        if inputs == 1 and outputs > 1:
+            return f"It has one input, as a quantiser's scales do. Narrow the spec. {meant}"
+        if len(axes) > 2 and in_axes[0] != axes[0]:
+            return (
+                f"All along axis {axes[0]}, it shares one factor. If that axis counts layers, pass "
+                f"stacked={self.stacked + 1}; if the input meets it, put it in `in_axis`. "
+                f"{STACKED_FIRST} {meant}"
+            )
+        if self.stacked and shape[0] >= 16 and 2 * shape[axes[0]] <= min(shape[0], shape[-1]):
+            return f"It takes axis 0 for {shape[0]:,} layers. {STACKED_FIRST} {meant}"
+        return None
+
+    def _stand_in(self, leaf: Any) -> PyTree:
+        return LowRank(leaf, leaf)
+
+    def _label(self) -> str:
+        return f"low_rank({self.rank})"
+
+    def _settings(self) -> str:
+        return (
+            f", rank {self.rank}, alpha {self.alpha}, axes {self.in_axes}, stacked {self.stacked}"
         )
-
-    def picks(self, shape: Shape, pick: Pick) -> list[Pick]:
-        """For each factor of the whole stack, the part that belongs to the layers in `pick`."""
-        if not isinstance(pick, Block):
-            return [pick, pick]
-        return [Block(own, (*pick.axes[: self.stacked], None, None)) for own in self.shapes(shape)]
-
-
-def factoring(
-    rule: LowRankRule, index: int, name: str, shape: Shape, reached: Pick, trained: Pick
-) -> Factoring:
-    """How `rule` factors a leaf. It must have `reached` exactly the `trained` elements."""
-    subject = f"{rule!r} does not fit {quoted(name)}, of shape {shape}"
-    axes = range(rule.stacked, len(shape))
-    in_axes = sorted({axis + len(shape) if axis < 0 else axis for axis in rule.in_axes})
-    if len(in_axes) < len(rule.in_axes) or not set(in_axes) < set(axes):
-        shown = rule.in_axes[0] if len(rule.in_axes) == 1 else rule.in_axes
-        raise ValueError(
-            f"{subject}: with stacked={rule.stacked}, `in_axis` must be some but not all of the "
-            f"axes {list(axes)}, each once, and is {shown}.\n  Use -1 for Equinox and PyTorch, and "
-            "-2 for Flax and GPT-2."
-        )
-    result = Factoring(index, tuple(in_axes), rule.stacked, rule.rank, rule.alpha)
-    if not result.takes_whole_matrices(trained) or fingerprint(reached) != fingerprint(trained):
-        raise ValueError(
-            f"{subject}: it reaches only some elements of a matrix, or only some of the layers "
-            "that train.\n  Select whole matrices, alike in the rule and in `trainable`. If the "
-            "first axis counts layers, pass stacked=1."
-        )
-    (*_, inputs, _), (*_, outputs) = result.shapes(shape)
-    if rule.rank > max(inputs, outputs):
-        raise ValueError(
-            f"{subject}: its rank of {rule.rank} exceeds both the {inputs} inputs and the "
-            f"{outputs} outputs.\n  Use a rank of at most {min(inputs, outputs)}, or train this "
-            "leaf in full."
-        )
-    return result
-
-
-def initial_factors(
-    rule: LowRankRule, factors: Factoring, name: str, shape: Shape, pick: Pick, dtype: DTypeLike
-) -> list[Array]:
-    key = jax.random.wrap_key_data(rule.key_data, impl=rule.key_impl)
-    key = jax.random.fold_in(key, zlib.crc32(name.encode(errors="backslashreplace")))
-    # Drawing for the whole stack gives a layer the same start whichever others are selected.
-    whole, _ = factors.shapes(shape)
-    limit = 1 / math.sqrt(max(whole[-2], 1))
-    down = jax.random.uniform(key, whole, jnp.float32, -limit, limit).astype(dtype)
-    up = jnp.zeros(factors.shapes(packed_shape(pick, shape))[1], dtype)
-    return [take(factors.picks(shape, pick)[0], down), up]

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,15 @@ from treefreeze._regions.picks import (
     difference,
     flat_indices,
     from_flat_indices,
+    intersection,
     nonempty,
     packed_shape,
     union,
 )
 from treefreeze._regions.region import Points
-from treefreeze._rules.rule import Rule
+from treefreeze._rules.rule import Plan, Rule
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.reach import Reach
 from treefreeze._tree.leaves import at_least_float32
 from treefreeze._types import Operand, Shape
 
@@ -34,10 +36,22 @@ from treefreeze._types import Operand, Shape
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TiedRule(Rule):
+    _kind: ClassVar[str] = "tied"
+
     scalar: bool
 
-    def _kind(self) -> str:
-        return "tied"
+    def _plan(self, plan: Plan, index: int) -> None:
+        for position in plan.governed[index]:
+            for other, computed in plan.computing.get(position, ()):
+                if intersection(computed, plan.governed[index][position]) is not False:
+                    remedy = "Take one spec from the other with `-`, or derive each member."
+                    plan.refuse_overlap(self, plan.rules[other], position, remedy)
+
+    def _label(self) -> str:
+        return "tied(scalar)" if self.scalar else "tied"
+
+    def _settings(self) -> str:
+        return ", scalar" if self.scalar else ""
 
 
 def tied(*specs: SpecLike, scalar: bool = False) -> Rule:
@@ -98,7 +112,7 @@ class Ties:
 
     def __init__(
         self,
-        rules: Sequence[tuple[TiedRule, list[Picks]]],
+        rules: Sequence[tuple[TiedRule, Sequence[Reach]]],
         names: Sequence[str],
         shapes: Sequence[Any],
     ) -> None:
@@ -106,7 +120,8 @@ class Ties:
         self._offsets = np.cumsum([0, *(math.prod(shape or ()) for shape in shapes)])
         self._leaders: dict[int, int] = {}
         pairs = [np.zeros((2, 0), np.intp)]
-        for rule, members in rules:
+        for rule, reaches in rules:
+            members = [reach.picks for reach in reaches]
             pairs += self._scalar_pairs(members) if rule.scalar else self._pairs(rule, members)
         self._elements, self._firsts = _first_of_each_class(np.concatenate(pairs, axis=1))
         self._positions = np.unique(self._position_of(self._elements)).tolist()

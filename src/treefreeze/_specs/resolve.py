@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treefreeze._errors import SelectionError, listed, quoted
-from treefreeze._regions.picks import Draft, Pick, TracedPick, both, to_region
+from treefreeze._regions.picks import Draft, Pick, Picks, TracedPick, both, to_region
 from treefreeze._specs.coerce import Branch, Prefix, SpecLike, as_spec
 from treefreeze._specs.locators import Locator
 from treefreeze._specs.predicates import is_parameter
@@ -94,6 +94,16 @@ def resolve_trainable(
         if all(pick is False for pick in picks):
             raise SelectionError(f"Nothing to train: {_why_nothing(trainable, frozen, query)}")
     return picks
+
+
+def trainable_picks(
+    outline: Outline, trainable: SpecLike, frozen: SpecLike, *, allow_empty: bool
+) -> Picks:
+    """`resolve_trainable` for a split: with no traced mask, and a shared leaf only at its first."""
+    aliases = outline.aliases
+    picks = resolve_trainable(outline, trainable, frozen, aliases=aliases, allow_empty=allow_empty)
+    pairs = enumerate(concrete(outline, picks))
+    return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
 
 
 def check_reach(outline: Outline, spec: Spec) -> None:

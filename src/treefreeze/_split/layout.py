@@ -1,5 +1,7 @@
 """The layout of a split: everything about it but the trained values."""
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,15 +12,15 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from treefreeze._errors import listed, quoted
-from treefreeze._regions.picks import Pick, packed_shape
-from treefreeze._regions.region import Packed, Region
-from treefreeze._rules.low_rank import Factoring, LowRank, LowRankRule
-from treefreeze._rules.mapped import MappedPart
-from treefreeze._rules.rule import Rule, reach_of
+from treefreeze._regions.picks import Pick, Picks, difference_by_leaf, packed_shape, union_by_leaf
+from treefreeze._regions.region import Region
+from treefreeze._rules.derived import Derivation
+from treefreeze._rules.form import Form, Site
+from treefreeze._rules.rule import Rule, governed_by
 from treefreeze._rules.tied import Sources
-from treefreeze._specs.selection import Selection
+from treefreeze._specs.selection import Selection, selection_of
 from treefreeze._tree.flatten import flatten
-from treefreeze._tree.leaves import at_least_float32, describe, is_numeric, shape_of
+from treefreeze._tree.leaves import describe, is_numeric, shape_of
 from treefreeze._tree.outline import Outline
 from treefreeze._types import Operands, PyTree, Shape
 
@@ -29,11 +31,10 @@ class TrainedLeaf(NamedTuple):
     Attributes:
         position: Its position among the model's leaves.
         dtype: Its own dtype.
-        pick: The elements that change.
+        pick: The elements that train.
         untied: Those of them that `params` holds, if others follow a tie.
         sources: Then also, where all of `pick` get their values.
-        mappings: The changes of variable among the free elements.
-        factoring: Its low-rank form, if it has one.
+        form: How the arrays of `params` stand for the free elements.
         places: For many scattered elements, the map that spares them a scatter.
         sharding: Where a leaf that follows a tie belongs, if it is on a mesh.
     """
@@ -43,8 +44,7 @@ class TrainedLeaf(NamedTuple):
     pick: Pick
     untied: Pick | None = None
     sources: Sources | None = None
-    mappings: tuple[MappedPart, ...] = ()
-    factoring: Factoring | None = None
+    form: Any = Form()
     places: Any = None
     sharding: Any = None
 
@@ -52,23 +52,27 @@ class TrainedLeaf(NamedTuple):
     def free(self) -> Pick:
         return self.pick if self.untied is None else self.untied
 
+    def site(self, outline: Outline, masters: bool) -> Site:
+        name, shape = outline.names[self.position], outline.shapes[self.position]
+        dtype = jax.dtypes.canonicalize_dtype(self.dtype)
+        return Site(name, shape, dtype, self.pick, self.free, masters)
+
 
 class Parameter(NamedTuple):
     """One array of `params`.
 
     Attributes:
         leaf: The leaf that it stands for.
-        factor: `"down"` or `"up"` for a low-rank factor, and otherwise empty.
-        name: The leaf's name, and the factor's after it.
-        full_shape: The shape of the leaf, or of the factor for all layers.
-        pick: What the array holds of that.
+        name: The leaf's name, and `path` after it.
+        path: With the fields that follow, its `Part` of the leaf's form.
     """
 
     leaf: TrainedLeaf
-    factor: str
     name: str
+    path: str
     full_shape: Shape
     pick: Pick
+    dtype: Any
 
     @property
     def shape(self) -> Shape:
@@ -77,7 +81,25 @@ class Parameter(NamedTuple):
     @property
     def key(self) -> tuple[int, str]:
         """Equal for the arrays that stand for the same thing in two splits of one model."""
-        return self.leaf.position, self.factor
+        return self.leaf.position, self.path
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class SplitSelection(Selection):
+    """What changes in a split, and what is `held`: the elements that a rule would have computed."""
+
+    held: Picks
+
+
+def selection_under(outline: Outline, picks: Picks, rules: Sequence[Rule]) -> Selection:
+    """The selection that, as `trainable` under these resolved rules, changes just `picks`."""
+    selection, held = selection_of(outline, picks), {}
+    for rule in rules:
+        if rule._computes:
+            held = union_by_leaf(held, difference_by_leaf(governed_by(rule, outline.shapes), picks))
+    if not held:
+        return selection
+    return SplitSelection(outline.names, outline.shapes, selection._picks, held)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,8 +108,9 @@ class Layout:
 
     Attributes:
         outline: The model's, blank.
-        kept: The model's leaves. `None` for an alias, and for a leaf that `params` replaces whole.
+        kept: The model's leaves. `None` for an alias, and for a leaf that is made anew whole.
         trained: The leaves that train, in tree order and without aliases.
+        derivations: The elements that are then computed from the model, in order.
         rules: The rules, resolved.
         masters: Whether `params` holds narrow floats as float32.
         numbers: The positions of the frozen parameters that were Python numbers.
@@ -98,12 +121,14 @@ class Layout:
         outline: Outline,
         kept: Sequence[Any],
         trained: Sequence[TrainedLeaf],
+        derivations: Sequence[Derivation] = (),
         rules: Sequence[Rule] = (),
         masters: bool = False,
         numbers: tuple[int, ...] = (),
     ) -> None:
         self.outline, self.kept, self.trained = outline, list(kept), tuple(trained)
-        self.rules, self.masters, self.numbers = tuple(rules), masters, numbers
+        self.derivations, self.rules = tuple(derivations), tuple(rules)
+        self.masters, self.numbers = masters, numbers
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -113,7 +138,8 @@ class Layout:
         return self.outline.unflatten(leaves)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.kept, self.trained, self.rules), (self.outline, self.masters, self.numbers)
+        children = self.kept, self.trained, self.derivations, self.rules
+        return children, (self.outline, self.masters, self.numbers)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Layout":
@@ -121,56 +147,51 @@ class Layout:
 
     def keeping(self, kept: Sequence[Any]) -> "Layout":
         """The same layout, around other frozen leaves."""
-        return Layout(self.outline, kept, self.trained, self.rules, self.masters, self.numbers)
+        (_, *children), static = self.tree_flatten()
+        return self.tree_unflatten(static, (kept, *children))
+
+    @functools.cached_property
+    def sites(self) -> dict[int, Site]:
+        return {leaf.position: leaf.site(self.outline, self.masters) for leaf in self.trained}
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
         """One entry for each leaf of `params`."""
-        result = []
-        for leaf in self.trained:
-            name, shape = self.names[leaf.position], self.outline.shapes[leaf.position]
-            if leaf.factoring:
-                forms: Any = leaf.factoring.shapes(shape), leaf.factoring.picks(shape, leaf.pick)
-                for factor, *form in zip(("down", "up"), *forms, strict=True):
-                    result.append(Parameter(leaf, factor, f"{name}.{factor}".lstrip("."), *form))
-            elif leaf.free is not False:
-                result.append(Parameter(leaf, "", name, shape, leaf.free))
-        return result
+        return [
+            Parameter(leaf, ".".join(filter(None, (site.name, part.path))), *part)
+            for leaf, site in zip(self.trained, self.sites.values(), strict=True)
+            for part in leaf.form.parts(site)
+        ]
 
-    def dtype_in_params(self, leaf: TrainedLeaf) -> np.dtype:
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-        return at_least_float32(dtype) if self.masters else dtype
+    def changing(self, *, adapted: bool = True) -> Picks:
+        """The elements that train or are derived. Without `adapted`, none under an adapter."""
+        picks = {x.position: x.pick for x in self.trained if adapted or not x.form.keeps_base}
+        for derivation in self.derivations:
+            picks = union_by_leaf(picks, {derivation.position: derivation.pick})
+        return picks
 
     def picks(self) -> list[Pick]:
-        """What trains of each leaf, under all of its names."""
-        own = {leaf.position: leaf.pick for leaf in self.trained}
-        picks = (own.get(self.outline.first(p), False) for p in range(len(self.names)))
-        return [pick.on_host() if isinstance(pick, Region) else pick for pick in picks]
-
-    def adaptable(self) -> list[int]:
-        """The positions of the leaves that have low-rank factors whenever they train."""
-        reached = {
-            position
-            for rule in self.rules
-            if isinstance(rule, LowRankRule)
-            for position, pick in enumerate(reach_of(rule)[0])
-            if pick is not False and rule.adapts(self.outline.shapes[position])
-        }
-        return sorted(reached)
+        """What changes of each leaf, under all of its names."""
+        return list(self.selection()._picks)
 
     def selection(self) -> Selection:
-        return Selection(self.names, self.outline.shapes, tuple(self.picks()))
+        picks = {p: x.on_host() if isinstance(x, Region) else x for p, x in self.changing().items()}
+        return selection_under(self.outline, picks, self.rules)
+
+    def by_leaf(self, arrays: Sequence[Any]) -> dict[int, list[Any]]:
+        """One item for each of `parameters`, grouped by the position of its leaf."""
+        groups = collections.defaultdict(list)
+        for parameter, array in zip(self.parameters, arrays, strict=True):
+            groups[parameter.leaf.position].append(array)
+        return dict(groups)
 
     def as_params(self, arrays: Sequence[ArrayLike]) -> PyTree:
         """The tree that `split` returns, from one array for each of `parameters`."""
         leaves: list[Any] = [None] * len(self.names)
-        for parameter, array in zip(self.parameters, arrays, strict=True):
-            position = parameter.leaf.position
-            if parameter.factor == "up":
-                array = LowRank(leaves[position], array)
-            elif not parameter.factor and isinstance(parameter.pick, Region):
-                array = Packed(array)
-            leaves[position] = array
+        groups = self.by_leaf(arrays)
+        for leaf in self.trained:
+            if leaf.position in groups:
+                leaves[leaf.position] = leaf.form.node(groups[leaf.position], leaf.free)
         return self.outline.treedef.unflatten(leaves)
 
     def arrays_of(self, params: PyTree) -> Operands:
@@ -184,11 +205,11 @@ class Layout:
         if not fits or treedef != flatten(self.as_params(arrays))[1]:
             self._check_names(params)
         for parameter, array in zip(self.parameters, arrays, strict=True):
-            is_real = not jnp.issubdtype(parameter.leaf.dtype, jnp.complexfloating)
+            is_real = not jnp.issubdtype(parameter.dtype, jnp.complexfloating)
             if shape_of(array) != parameter.shape or (is_real and jnp.iscomplexobj(array)):
                 raise ValueError(
                     f"In `params`, {quoted(parameter.name)} is {describe(array)}, where the split "
-                    f"had {self.dtype_in_params(parameter.leaf)}{list(parameter.shape)}.\n  Pass "
+                    f"had {parameter.dtype}{list(parameter.shape)}.\n  Pass "
                     "the `params` that belong to this `rest`; for a batch of them, use jax.vmap."
                 )
         return arrays

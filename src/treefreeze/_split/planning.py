@@ -1,40 +1,37 @@
 """Working out a layout from specs and rules. It needs no values, unless a spec does."""
 
 import collections
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from treefreeze._errors import SelectionError, listed, quoted, warn
+from treefreeze._errors import SelectionError, quoted, quoted_list, warn
 from treefreeze._regions.arrays import mesh_sharding
 from treefreeze._regions.picks import (
     Pick,
     Picks,
+    as_argument,
+    difference,
     difference_by_leaf,
     intersection,
-    intersection_by_leaf,
     union,
-    within,
+    union_by_leaf,
 )
 from treefreeze._regions.region import Points, gather_map
-from treefreeze._rules.bounded import BoundedRule, check_fits
-from treefreeze._rules.low_rank import Factoring, LowRankRule, factoring
-from treefreeze._rules.mapped import MappedPart, MappedRule
-from treefreeze._rules.rule import Rule
+from treefreeze._rules.derived import Derivation
+from treefreeze._rules.rule import Plan, Rule, governed_by
 from treefreeze._rules.tied import TiedRule, Ties
 from treefreeze._specs.coerce import SpecLike, as_spec
-from treefreeze._specs.resolve import check_reach, concrete, resolve_trainable
+from treefreeze._specs.reach import Reach, reach
+from treefreeze._specs.resolve import trainable_picks
 from treefreeze._specs.selection import selection_of
-from treefreeze._specs.spec import Spec, named_and_excluded
-from treefreeze._split.layout import Layout, TrainedLeaf
-from treefreeze._tree.leaves import is_array, is_number
+from treefreeze._specs.spec import named_and_excluded
+from treefreeze._split.layout import Layout, SplitSelection, TrainedLeaf
+from treefreeze._split.limits import with_limits
+from treefreeze._tree.leaves import dtype_of, is_number
 from treefreeze._tree.outline import Outline, Role
-
-_MAY_OVERLAP = [{TiedRule, BoundedRule}, {TiedRule, MappedRule}, {BoundedRule}]
 
 
 def plan(
@@ -49,183 +46,138 @@ def plan(
 ) -> Layout:
     """The layout of a split.
 
-    `allow_empty` lets nothing train, as a report must. When `reselecting`, a low-rank rule may
-    reach nothing that trains.
+    `allow_empty` lets nothing train, as a report must. When `reselecting`, an adapter may reach
+    nothing that trains.
     """
-    planner = _Planner(outline, rules)
-    trained = planner.select(trainable, frozen, allow_empty)
-    factorings = planner.factorings(trained, allow_empty or reselecting)
-    if trainable is True and factorings and not allow_empty:
-        planner.warn_of_full_training(trained)
-    leaves = planner.describe(trained, factorings)
-    return _layout(outline, outline.blank(), leaves, planner.resolved, masters)
+    reaches = [_reaches(outline, rule) for rule in rules]
+    resolved = [rule._resolved(own) for rule, own in zip(rules, reaches, strict=True)]
+    governed = [governed_by(rule, outline.shapes) for rule in resolved]
+    tied = [(x, own) for x, own in zip(rules, reaches, strict=True) if isinstance(x, TiedRule)]
+    ties = Ties(tied, outline.names, outline.shapes)
+    computed = {i: governed[i] for i, rule in enumerate(rules) if rule._computes}
+    if tied or computed:
+        trained, computing = _select(outline, trainable, frozen, ties, computed, allow_empty)
+    else:
+        trained, computing = (
+            trainable_picks(outline, trainable, frozen, allow_empty=allow_empty),
+            {},
+        )
+    leaves = _describe(outline, trained, ties)
+    sites = {leaf.position: leaf.site(outline, masters) for leaf in leaves} if rules else {}
+    may_idle = allow_empty or reselecting
+    draft = Plan(outline, rules, reaches, governed, sites, computing, ties.closure, may_idle)
+    for index, rule in enumerate(rules):
+        rule._plan(draft, index)
+    if trainable is True and not allow_empty and any(x.keeps_base for x in draft.forms.values()):
+        _warn_of_full_training(draft)
+    leaves = [leaf._replace(form=draft.forms.get(leaf.position, leaf.form)) for leaf in leaves]
+    return with_limits(
+        _layout(outline, outline.blank(), leaves, draft.derivations, resolved, masters)
+    )
 
 
 def plan_picks(outline: Outline, picks: Sequence[Pick]) -> Layout:
     """The layout for resolved picks, in which each place of a shared variable is its own leaf."""
     trained = [
-        TrainedLeaf(position, _dtype(outline.leaves[position]), pick)
+        TrainedLeaf(position, dtype_of(outline.leaves[position]), pick)
         for position, pick in enumerate(picks)
         if pick is not False
     ]
-    return _layout(outline, outline.blank(sharing=False), trained, (), masters=False)
+    return _layout(outline, outline.blank(sharing=False), trained, (), (), masters=False)
 
 
 def _layout(
     outline: Outline,
     blank: Outline,
     trained: list[TrainedLeaf],
+    derivations: Sequence[Derivation],
     rules: Sequence[Rule],
     masters: bool,
 ) -> Layout:
-    whole = {leaf.position for leaf in trained if leaf.pick is True and not leaf.factoring}
-    gone = whole | blank.aliases.keys()
+    gone = {leaf.position for leaf in trained if leaf.pick is True and not leaf.form.keeps_base}
+    gone |= {x.position for x in derivations if x.pick is True} | blank.aliases.keys()
     kept = [None if position in gone else leaf for position, leaf in enumerate(outline.leaves)]
     numbers = tuple(
         p for p, leaf in enumerate(kept) if is_number(leaf) and outline.roles[p] is Role.PARAMETER
     )
-    return Layout(blank, kept, trained, rules, masters, numbers)
+    return Layout(blank, kept, trained, derivations, rules, masters, numbers)
 
 
-def _dtype(leaf: Any) -> DTypeLike:
-    return leaf.dtype if is_array(leaf) else jnp.result_type(leaf)
+def _reaches(outline: Outline, rule: Rule) -> tuple[Reach, ...]:
+    try:
+        return tuple(reach(outline, spec) for spec in rule._specs)
+    except SelectionError as error:
+        raise SelectionError(f"In {rule._kind}: {error}") from None
 
 
-def _as_argument(pick: Pick | None) -> Any:
-    """Put scattered indices on the device, so that compiled code takes them as arguments.
+def _select(
+    outline: Outline,
+    trainable: SpecLike,
+    frozen: SpecLike,
+    ties: Ties,
+    computed: dict[int, Picks],
+    allow_empty: bool,
+) -> tuple[Picks, dict[int, list[tuple[int, Pick]]]]:
+    """What trains and what is computed, where some elements follow others without being named."""
 
-    They may be many, and may change from one selection to the next.
-    """
-    return pick.on_device() if isinstance(pick, Points) else pick
+    def resolve(spec: SpecLike, frozen: SpecLike = False) -> Picks:
+        return trainable_picks(outline, spec, frozen, allow_empty=True)
 
-
-class _Planner:
-    """A model, and what each rule's specs select of it."""
-
-    def __init__(self, outline: Outline, rules: Sequence[Any]) -> None:
-        self.outline, self.rules = outline, rules
-        self.members = [[self._reach(rule, spec) for spec in rule._specs] for rule in rules]
-        pairs = list(zip(rules, self.members, strict=True))
-        self.resolved = [
-            rule._resolved(tuple(selection_of(outline, picks) for picks in own))
-            for rule, own in pairs
-        ]
-        ties = [(rule, members) for rule, members in pairs if isinstance(rule, TiedRule)]
-        self.ties = Ties(ties, outline.names, outline.shapes)
-
-    def _resolve(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
-        outline, aliases = self.outline, self.outline.aliases
-        picks = resolve_trainable(
-            outline, trainable, frozen, aliases=aliases, allow_empty=allow_empty
+    trainable_picks(outline, trainable, False, allow_empty=allow_empty)
+    named, excluded = named_and_excluded(as_spec(trainable))
+    offered, following = ties.closure(resolve(named)), {}
+    for picks in computed.values():
+        following = union_by_leaf(following, picks)
+    for term, is_added in named._terms():
+        if is_added and isinstance(term, SplitSelection):
+            following = difference_by_leaf(following, term.held)
+    offered = union_by_leaf(offered, following)
+    left = resolve(selection_of(outline, offered) - excluded, frozen)
+    changing = difference_by_leaf(offered, ties.closure(difference_by_leaf(offered, left)))
+    computing, taken = collections.defaultdict(list), {}
+    for index, picks in reversed(computed.items()):
+        for p, pick in picks.items():
+            own = difference(intersection(pick, changing.get(p, False)), taken.get(p, False))
+            if own is not False:
+                computing[p].append((index, own))
+                taken[p] = union(taken.get(p, False), own)
+    trained = dict(sorted(difference_by_leaf(changing, taken).items()))
+    if not trained and not allow_empty:
+        raise SelectionError(
+            f"Nothing to train: all that trainable={trainable!r} selects is derived, or is covered "
+            f"by frozen={frozen!r}, since to freeze one member of a tie freezes them all. Name the "
+            "elements that others follow, or freeze less."
         )
-        pairs = enumerate(concrete(outline, picks))
-        return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
+    return trained, dict(computing)
 
-    def _reach(self, rule: Rule, spec: Spec) -> Picks:
-        try:
-            check_reach(self.outline, spec)
-            return self._resolve(spec, False, allow_empty=True)
-        except SelectionError as error:
-            raise SelectionError(f"In {rule._kind()}: {error}") from None
 
-    def select(self, trainable: SpecLike, frozen: SpecLike, allow_empty: bool) -> Picks:
-        if not any(isinstance(rule, TiedRule) for rule in self.rules):
-            return self._resolve(trainable, frozen, allow_empty)
-        self._resolve(trainable, False, allow_empty)
-        named, excluded = named_and_excluded(as_spec(trainable))
-        offered = self.ties.closure(self._resolve(named, False, allow_empty=True))
-        left = self._resolve(
-            selection_of(self.outline, offered) - excluded, frozen, allow_empty=True
+def _describe(outline: Outline, trained: Picks, ties: Ties) -> list[TrainedLeaf]:
+    """Each leaf that trains, still in the plain form."""
+    followers, result = ties.followers(trained), []
+    for position, pick in trained.items():
+        leaf, (untied, sources) = outline.leaves[position], followers.get(position, (None, None))
+        for source in sources.positions if sources else ():
+            _check_same_kind(outline, position, source)
+        places: Any = gather_map(pick) if isinstance(pick, Points) else None
+        with jax.ensure_compile_time_eval():
+            places = None if places is None else jnp.asarray(places)
+        fields = position, dtype_of(leaf), as_argument(pick), as_argument(untied), sources
+        sharding = mesh_sharding(leaf) if sources else None
+        result.append(TrainedLeaf(*fields, places=places, sharding=sharding))
+    return result
+
+
+def _check_same_kind(outline: Outline, *positions: int) -> None:
+    if len({jnp.iscomplexobj(outline.leaves[p]) for p in positions}) > 1:
+        names = " and ".join(quoted(outline.names[p]) for p in positions)
+        raise ValueError(f"{names} are tied, but only one is complex. Give them one dtype.")
+
+
+def _warn_of_full_training(draft: Plan) -> None:
+    ruled = {position for reaches in draft.reaches for own in reaches for position in own.picks}
+    if others := [site.name for position, site in draft.sites.items() if position not in ruled]:
+        warn(
+            f"`trainable` is True, so beside the adapters these train in full: "
+            f"{quoted_list(others)}. A rule selects nothing: pass its spec as `trainable` too. To "
+            "train them all, write trainable=is_parameter."
         )
-        trained = difference_by_leaf(offered, self.ties.closure(difference_by_leaf(offered, left)))
-        if not trained and not allow_empty:
-            raise SelectionError(
-                f"Nothing to train: frozen={frozen!r} covers all that trainable={trainable!r} "
-                "selects, since to freeze one member of a tie freezes them all. Freeze less."
-            )
-        return trained
-
-    def factorings(self, trained: Picks, allow_empty: bool) -> dict[int, Factoring]:
-        result, names, shapes = {}, self.outline.names, self.outline.shapes
-        for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
-            if not isinstance(rule, LowRankRule):
-                continue
-            reached = intersection_by_leaf(members[0], trained)
-            shown = listed([quoted(names[position]) for position in members[0]]) or "nothing"
-            if not (reached or rule.optional or allow_empty):
-                raise SelectionError(
-                    f"{rule!r} reaches nothing that trains: it has {shown}. A rule selects "
-                    "nothing, so name its leaves in `trainable` too."
-                )
-            if members[0] and not any(rule.adapts(shapes[position]) for position in members[0]):
-                raise ValueError(
-                    f"{rule!r} reaches no matrix: with stacked={rule.stacked}, it has only vectors "
-                    f"in {shown}. Name a matrix, or lower `stacked`."
-                )
-            for p, pick in reached.items():
-                if rule.adapts(shapes[p]):
-                    result[p] = factoring(rule, index, names[p], shapes[p], pick, trained[p])
-        return result
-
-    def warn_of_full_training(self, trained: Picks) -> None:
-        ruled = {position for members in self.members for picks in members for position in picks}
-        if others := [quoted(self.outline.names[p]) for p in trained if p not in ruled]:
-            warn(
-                f"`trainable` is True, so beside the low-rank factors these train in full: "
-                f"{listed(others)}. A rule selects nothing: pass its spec as `trainable` too. To "
-                "train them all, write trainable=is_parameter."
-            )
-
-    def describe(self, trained: Picks, factorings: dict[int, Factoring]) -> list[TrainedLeaf]:
-        governed = self._governed(trained)
-        followers = self.ties.followers(trained)
-        result = []
-        for position, pick in trained.items():
-            untied, sources = followers.get(position, (None, None))
-            free = pick if untied is None else untied
-            dtype = _dtype(self.outline.leaves[position])
-            mappings = []
-            for index, own in governed[position]:
-                rule = self.resolved[index]
-                if isinstance(rule, BoundedRule) and position in self.members[index][0]:
-                    name, shape = self.outline.names[position], self.outline.shapes[position]
-                    check_fits(self.rules[index], name, shape, dtype)
-                elif isinstance(rule, MappedRule) and (own := intersection(own, free)) is not False:
-                    mappings.append(MappedPart(index, within(free, own)))
-            for source in sources.positions if sources else ():
-                self._check_same_kind(position, source)
-            places = gather_map(pick) if isinstance(pick, Points) else None
-            with jax.ensure_compile_time_eval():
-                places = None if places is None else jnp.asarray(places)
-            picks = _as_argument(pick), _as_argument(untied)
-            sharding = mesh_sharding(self.outline.leaves[position]) if sources else None
-            how = sources, tuple(mappings), factorings.get(position), places, sharding
-            result.append(TrainedLeaf(position, dtype, *picks, *how))
-        return result
-
-    def _check_same_kind(self, *positions: int) -> None:
-        if len({jnp.iscomplexobj(self.outline.leaves[p]) for p in positions}) > 1:
-            names = " and ".join(quoted(self.outline.names[p]) for p in positions)
-            raise ValueError(f"{names} are tied, but only one is complex. Give them one dtype.")
-
-    def _governed(self, trained: Picks) -> dict[int, list[tuple[int, Pick]]]:
-        """For each leaf, the index of each rule that governs some of it, with those elements."""
-        governed = collections.defaultdict(list)
-        for index, (rule, members) in enumerate(zip(self.rules, self.members, strict=True)):
-            reached: Picks = {}
-            for position, pick in itertools.chain(*(picks.items() for picks in members)):
-                if not isinstance(rule, LowRankRule) or rule.adapts(self.outline.shapes[position]):
-                    reached[position] = union(reached.get(position, False), pick)
-            for position, pick in intersection_by_leaf(self.ties.closure(reached), trained).items():
-                governed[position].append((index, pick))
-        for position, own in governed.items():
-            for (i, left), (j, right) in itertools.combinations(own, 2):
-                kinds = {type(self.rules[i]), type(self.rules[j])}
-                if kinds not in _MAY_OVERLAP and intersection(left, right) is not False:
-                    raise ValueError(
-                        f"{self.rules[i]!r} and {self.rules[j]!r} both reach "
-                        f"{quoted(self.outline.names[position])}.\n  Only a tie with bounds or "
-                        "with a map, and bounds with bounds, may share elements. Take one spec "
-                        "from the other with `-`, or list all the members of a tie in one `tied`."
-                    )
-        return governed

@@ -60,14 +60,14 @@ class Unravel:
                 f"of shape {vector.shape}. For a batch of vectors, use jax.vmap(unravel)."
             )
         if fill is not None:
-            _check_model_units(layout, "`fill`")
+            _check_model_units(layout, "`fill`", layout.derivations)
             layout = layout.keeping(_filled(layout.kept, set(self._parameters), fill))
         vector, arrays = as_vector(vector), []
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         for parameter, span, sharding in zip(
             layout.parameters, edges, self._shardings, strict=True
         ):
-            values, dtype = vector[slice(*span)], layout.dtype_in_params(parameter.leaf)
+            values, dtype = vector[slice(*span)], parameter.dtype
             values = values if jnp.issubdtype(dtype, jnp.complexfloating) else values.real
             arrays.append(with_sharding(values.astype(dtype).reshape(parameter.shape), sharding))
         return layout.unflatten(model_leaves(layout, arrays))
@@ -105,7 +105,7 @@ class Unravel:
                     f"model's has shape {parameter.full_shape}. Pass a tree like the model."
                 )
             arrays.append(jnp.asarray(take(parameter.pick, leaf)))
-        return _joined(arrays, [layout.dtype_in_params(p.leaf) for p in layout.parameters])
+        return _joined(arrays, [p.dtype for p in layout.parameters])
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return (self._rest,), (self._shardings, self._parameters)
@@ -126,7 +126,7 @@ def ravel(
         tree: The model: any pytree.
         trainable: A spec for what is free, among the parameters, as in `split`.
         frozen: A spec for what to leave out of that.
-        via: A rule from `tied`, `bounded`, `mapped` or `low_rank`, or a list of them.
+        via: A `Rule`, such as `tied` or `bounded` gives, or a list of them.
 
     Returns:
         `(vector, unravel)`. The vector's dtype is wide enough for every trainable leaf, and the
@@ -155,15 +155,14 @@ def _joined(arrays: Sequence[Operand], own_dtypes: Sequence[DTypeLike]) -> Inexa
     return jnp.concatenate([as_vector(array).astype(dtype) for array in arrays])
 
 
-def _check_model_units(layout: Layout, what: str) -> None:
-    for leaf in layout.trained:
-        if leaf.mappings or leaf.factoring:
-            raise ValueError(
-                f"{what} needs a vector in the model's own units, but "
-                f"{quoted(layout.names[leaf.position])} is under "
-                f"{'mapped' if leaf.mappings else 'low_rank'}.\n  Call `ravel` again without that "
-                "rule, or carry errors through the rule with jax.jacobian(unravel)."
-            )
+def _check_model_units(layout: Layout, what: str, derivations: Sequence[Any] = ()) -> None:
+    kinds = [(leaf.position, leaf.form.kind) for leaf in layout.trained if leaf.form.kind]
+    for position, kind in (*kinds, *((x.position, "derived") for x in derivations)):
+        raise ValueError(
+            f"{what} needs a vector that holds the model's own values, but "
+            f"{quoted(layout.names[position])} is under {kind}.\n  Call `ravel` again without that "
+            "rule, or carry errors through the rule with jax.jacobian(unravel)."
+        )
 
 
 def _filled(kept: list[Any], parameters: set[int], fill: ArrayLike) -> list[ArrayLike | None]:

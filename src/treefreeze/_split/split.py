@@ -15,8 +15,9 @@ from treefreeze._rules.rule import Rule, Via, as_rules
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
+from treefreeze._split.limits import limits_of
 from treefreeze._split.planning import plan, plan_picks
-from treefreeze._split.values import initial_arrays, limits_of, plain_leaves
+from treefreeze._split.values import initial_arrays, plain_leaves
 from treefreeze._tree.containers import register_with_flax
 from treefreeze._tree.flatten import Skeleton, flatten
 from treefreeze._tree.leaves import is_array
@@ -56,7 +57,7 @@ class Rest(SetAside):
                 [
                     limits[p.leaf.position][which]
                     if p.leaf.position in limits
-                    else jnp.full(p.shape, none, layout.dtype_in_params(p.leaf))
+                    else jnp.full(p.shape, none, p.dtype)
                     for p in layout.parameters
                 ]
             )
@@ -126,15 +127,15 @@ def split(
         trainable: A spec for what to train, among the parameters: a path pattern, a list of them,
             a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
         frozen: A spec for what to leave out of that.
-        via: How parts train: a rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list.
+        via: How parts train: a `Rule`, such as `low_rank` or `tied` gives, or a list of them.
         masters: Hold real leaves narrower than float32 in float32, so that small updates add up.
             The model that `combine` gives keeps its own dtypes.
 
     Returns:
         `(params, rest)`. `params` has the model's structure, with `None` where nothing trains, a
-        `Packed` for a partly selected leaf and a `LowRank` for an adapted one. Its leaves are
-        inexact JAX arrays, so Optax, Optimistix and `jax.vmap` take it as it is. A shared NNX
-        variable appears once. `rest` is a `Rest`.
+        `Packed` for a partly selected leaf, and its adapter, such as a `LowRank`, for an adapted
+        one. Its leaves are inexact JAX arrays, so Optax, Optimistix and `jax.vmap` take it as it
+        is. A shared NNX variable appears once. `rest` is a `Rest`.
 
     Raises:
         SelectionError: A spec does not fit the model, or leaves nothing to train.

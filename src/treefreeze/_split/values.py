@@ -1,7 +1,6 @@
 """From a model's leaves to the arrays of `params`, and back."""
 
 import collections
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,15 +11,14 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike
 
 from treefreeze._regions.arrays import with_sharding
-from treefreeze._regions.picks import Pick, packed_shape, take, within
+from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Points, Region, put_by_gather
-from treefreeze._rules.bounded import BoundedRule, onto_limits, packed_limits
-from treefreeze._rules.low_rank import initial_factors
-from treefreeze._rules.mapped import from_model, to_model
-from treefreeze._rules.rule import first_element, reach_of
+from treefreeze._rules.bounded import onto_limits
+from treefreeze._rules.rule import first_element
 from treefreeze._split.layout import Layout, TrainedLeaf
+from treefreeze._split.limits import limits_in_model
 from treefreeze._tree.leaves import as_strong_array, is_array, is_too_wide, is_traced, on_host
-from treefreeze._types import NDArray, Operand, Operands
+from treefreeze._types import NDArray, Operand
 
 
 def take_sharded(pick: Pick, leaf: Any) -> ArrayLike:
@@ -44,34 +42,21 @@ def initial_arrays(
     `known` has, by position, free elements that the caller will overwrite. Training may have taken
     those to where a map has no inverse.
     """
-    rules: Any = layout.rules
-    free = {
-        leaf.position: as_strong_array(take_sharded(leaf.free, leaves[leaf.position])).astype(
-            layout.dtype_in_params(leaf)
-        )
-        for leaf in layout.trained
-        if leaf.free is not False and not leaf.factoring
-    }
+    sites, free = layout.sites, {}
+    for leaf in layout.trained:
+        if leaf.free is not False and not leaf.form.keeps_base:
+            site, values = sites[leaf.position], take_sharded(leaf.free, leaves[leaf.position])
+            free[leaf.position] = as_strong_array(values).astype(site.dtype_in_params(site.dtype))
     for leaf in layout.trained:
         if leaf.sources:
             _check_tie(layout, leaf, leaves, free)
-    limits, arrays = limits_of(layout) if check_limits else {}, []
-    for leaf in layout.trained:
-        position = leaf.position
-        name, shape = layout.names[position], layout.outline.shapes[position]
-        if leaf.factoring:
-            rule, dtype = rules[leaf.factoring.rule], layout.dtype_in_params(leaf)
-            arrays += initial_factors(rule, leaf.factoring, name, shape, leaf.pick, dtype)
-        elif leaf.free is not False:
-            values, dtype = free[position], _dtype(leaf)
-            if position in limits:
-                low, high = limits[position]
-                values = onto_limits(values, low, high, name, shape, dtype, leaf.free)
-            for index, pick in leaf.mappings:
-                skipped = within(leaf.free, (known or {}).get(position, False))
-                place = name, shape, leaf.free
-                values = from_model(rules[index], pick, values, skipped, *place)
-            arrays.append(values)
+    limits, arrays = limits_in_model(layout) if check_limits else {}, []
+    for leaf in (leaf for leaf in layout.trained if leaf.free is not False):
+        position, site = leaf.position, sites[leaf.position]
+        values = free.get(position, leaves[position])
+        if position in limits:
+            values = onto_limits(values, *limits[position], site)
+        arrays += leaf.form.start(layout.rules, site, values, (known or {}).get(position, False))
     return arrays
 
 
@@ -101,72 +86,14 @@ def _check_tie(layout: Layout, leaf: Any, leaves: Sequence[Any], free: dict[int,
         leader, _ = first_element(names[position], shapes[position], pick, flags)
         raise ValueError(
             f"{element} starts at {own.flat[place]}, but is tied to {leader}, which starts at "
-            f"{wanted.flat[place]}.\n  Give tied elements the same value first."
+            f"{wanted.flat[place]}.\n  Give tied elements the same value first. If one is "
+            "to be a function of the other, use `derived`."
         )
-
-
-def limits_of(layout: Layout) -> dict[int, tuple[Array, Array]]:
-    """By position, the low and high limits of the free elements of each leaf that has any."""
-    rules = [rule for rule in layout.rules if isinstance(rule, BoundedRule)]
-    reaches = [reach_of(rule)[0] for rule in rules]
-    by_position = {leaf.position: leaf for leaf in layout.trained}
-    limits: dict[int, Any] = {}
-
-    def so_far(position: int) -> tuple[Array, ...]:
-        leaf = by_position[position]
-        shape = packed_shape(leaf.free, layout.outline.shapes[position])
-        none = (jnp.full(shape, x, layout.dtype_in_params(leaf)) for x in (-np.inf, np.inf))
-        return limits.get(position) or tuple(none)
-
-    def tighten(position: int, low: Array, high: Array) -> None:
-        least, most = so_far(position)
-        limits[position] = (
-            jnp.maximum(least, low.reshape(least.shape).astype(least.dtype)),
-            jnp.minimum(most, high.reshape(most.shape).astype(most.dtype)),
-        )
-
-    for (rule, reached), leaf in itertools.product(
-        zip(rules, reaches, strict=True), layout.trained
-    ):
-        position, shape = leaf.position, layout.outline.shapes[leaf.position]
-        if reached[position] is False or leaf.factoring:
-            continue
-        low, high = packed_limits(rule, reached[position], shape, _dtype(leaf), leaf.pick)
-        if not leaf.sources or leaf.sources.index is None:
-            tighten(leaf.sources.positions[0] if leaf.sources else position, low, high)
-            continue
-        sizes = [so_far(source)[0].size for source in leaf.sources.positions]
-        low = jnp.full(sum(sizes), -np.inf, low.dtype).at[leaf.sources.index].max(low)
-        high = jnp.full(sum(sizes), np.inf, high.dtype).at[leaf.sources.index].min(high)
-        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        for source, (start, stop) in zip(leaf.sources.positions, edges, strict=True):
-            tighten(source, low[start:stop], high[start:stop])
-    return limits
-
-
-def within_limits(layout: Layout, arrays: Sequence[Operand]) -> Operands:
-    """Check the arrays of `params` against their bounds, as `onto_limits` checks a model's."""
-    limits, result = limits_of(layout), []
-    for (leaf, _, name, shape, free), values in zip(layout.parameters, arrays, strict=True):
-        if leaf.position in limits:
-            low, high = limits[leaf.position]
-            values = onto_limits(values, low, high, name, shape, _dtype(leaf), free)
-        result.append(values)
-    return result
-
-
-def projected(layout: Layout, arrays: Sequence[Operand]) -> Operands:
-    """The arrays of `params`, clipped to their bounds."""
-    limits = limits_of(layout)
-    return [
-        jnp.clip(values, *limits[leaf.position]) if leaf.position in limits else values
-        for (leaf, *_), values in zip(layout.parameters, arrays, strict=True)
-    ]
 
 
 def misfit_of_maps(layout: Layout, arrays: Sequence[Operand], leaves: Sequence[Any]) -> str | None:
     """The name of a leaf whose values differ from what its maps make of `arrays`, if any."""
-    mapped = [leaf for leaf in layout.trained if leaf.mappings]
+    mapped = [leaf for leaf in layout.trained if leaf.form.kind and not leaf.form.keeps_base]
     values = trained_values(layout, arrays) if mapped else {}
     for leaf in mapped:
         found, wanted = (
@@ -180,27 +107,23 @@ def misfit_of_maps(layout: Layout, arrays: Sequence[Operand], leaves: Sequence[A
 
 
 def trained_values(layout: Layout, arrays: Sequence[Operand]) -> dict[int, Any]:
-    """By position, each trained leaf's packed values in its own dtype, or its two factors."""
-    free: dict[int, Any] = {}
-    for parameter, array in zip(layout.parameters, arrays, strict=True):
-        leaf = parameter.leaf
-        if parameter.factor == "up":
-            array = free[leaf.position], array
-        free[leaf.position] = to_model(layout.rules, leaf.mappings, array)
-    values, dtypes = {}, {leaf.position: _dtype(leaf) for leaf in layout.trained}
+    """By position, each trained leaf's packed values in its own dtype, or its adapter's arrays."""
+    forms = {leaf.position: leaf.form for leaf in layout.trained}
+    free = {p: forms[p].values(own) for p, own in layout.by_leaf(arrays).items()}
+    values, sites = {}, layout.sites
     for leaf in layout.trained:
-        dtype = dtypes[leaf.position]
+        dtype = sites[leaf.position].dtype
         if leaf.sources:
             # A follower of another dtype gets its leader's value, and not that one's master.
             rounded = {
-                p: jnp.asarray(free[p]).astype(dtypes[p])
+                p: jnp.asarray(free[p]).astype(sites[p].dtype)
                 for p in leaf.sources.positions
-                if dtypes[p] != dtype
+                if sites[p].dtype != dtype
             }
             own = leaf.sources.read(collections.ChainMap(rounded, free), dtype)
         else:
             own = free[leaf.position]
-        if not leaf.factoring and jnp.result_type(own) != dtype:
+        if not leaf.form.keeps_base and jnp.result_type(own) != dtype:
             own = jnp.asarray(own).astype(dtype)
         values[leaf.position] = own
     return values
@@ -209,8 +132,8 @@ def trained_values(layout: Layout, arrays: Sequence[Operand]) -> dict[int, Any]:
 def whole_leaf(leaf: TrainedLeaf, base: Any, values: Any) -> NDArray:
     """A trained leaf as one array, from what the layout keeps of it and its `trained_values`."""
     pick = leaf.pick
-    if leaf.factoring:
-        return leaf.factoring.merged(base, pick, *values)
+    if leaf.form.keeps_base:
+        return leaf.form.merged(base, pick, values)
     if isinstance(pick, Points) and leaf.places is not None and not is_too_wide(base):
         return put_by_gather(pick, leaf.places, base, values)
     return (
@@ -218,26 +141,56 @@ def whole_leaf(leaf: TrainedLeaf, base: Any, values: Any) -> NDArray:
     )
 
 
-def model_leaves(
+def trained_leaves(
     layout: Layout,
     arrays: Sequence[Operand],
     build: Callable[[TrainedLeaf, Any, Any], Any] = whole_leaf,
 ) -> list[Any]:
-    """The model's leaves for the arrays of `params`. `build` makes each one that trains."""
+    """The leaves that `with_derived` takes, for the arrays of `params`. `build` makes each one."""
     leaves, values = list(layout.kept), trained_values(layout, arrays)
     for leaf in layout.trained:
         leaves[leaf.position] = build(leaf, leaves[leaf.position], values[leaf.position])
-    return [leaves[layout.outline.first(position)] for position in range(len(leaves))]
+    return leaves
+
+
+def with_derived(layout: Layout, leaves: Sequence[Any]) -> list[Any]:
+    """The model's leaves, with its derived elements up to date and its shared leaves in place."""
+    leaves, firsts = list(leaves), list(map(layout.outline.first, range(len(leaves))))
+    for derivation in layout.derivations:
+        leaves[derivation.position] = derivation.blanked(leaves[derivation.position])
+    changing = layout.sites.keys() | {derivation.position for derivation in layout.derivations}
+    for derivation in layout.derivations:
+        # A function sees JAX arrays where it would under `jit`.
+        seen = [jnp.asarray(leaves[p]) if p in changing else leaves[p] for p in firsts]
+        values = derivation.values(derivation.fun(layout.unflatten(seen)))
+        leaves[derivation.position] = derivation.put(leaves[derivation.position], values)
+    return [leaves[position] for position in firsts]
+
+
+def model_leaves(layout: Layout, arrays: Sequence[Operand]) -> list[Any]:
+    """The model's leaves for the arrays of `params`."""
+    return with_derived(layout, trained_leaves(layout, arrays))
 
 
 def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = True) -> list[Any]:
-    """The leaves of the model that `combine` gives. Without `merge`, factors are left out."""
+    """The leaves of the model that `combine` gives. Without `merge`, adapters are left out."""
+    bases = {x.position for x in layout.trained if x.form.keeps_base and not merge}
 
-    def build(leaf: TrainedLeaf, base: Any, values: Any) -> NDArray:
-        whole = base if leaf.factoring and not merge else whole_leaf(leaf, base, values)
+    def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
+        is_needed = leaf.position not in bases or layout.derivations
+        return whole_leaf(leaf, base, values) if is_needed else base
+
+    def plain(position: int, leaf: Any) -> Any:
+        if position in bases:
+            return layout.kept[position]
         # JAX trains a rounded copy of a float64 NumPy array, but the model keeps its dtype.
-        if is_array(whole) and whole.dtype != leaf.dtype and not is_traced(whole):
-            return on_host(whole).astype(leaf.dtype)
-        return whole
+        dtype = dtypes.get(position)
+        if dtype is not None and is_array(leaf) and leaf.dtype != dtype and not is_traced(leaf):
+            return on_host(leaf).astype(dtype)
+        return leaf
 
-    return model_leaves(layout, arrays, build)
+    dtypes = {x.position: x.dtype for x in (*layout.trained, *layout.derivations)}
+    leaves = with_derived(layout, trained_leaves(layout, arrays, build))
+    firsts = list(map(layout.outline.first, range(len(leaves))))
+    leaves = [plain(p, leaf) if p == firsts[p] else None for p, leaf in enumerate(leaves)]
+    return [leaves[position] for position in firsts]

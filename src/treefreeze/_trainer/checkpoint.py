@@ -21,10 +21,10 @@ from treefreeze._optim import compat
 from treefreeze._optim.cohorts import Cohort
 from treefreeze._regions.picks import Pick, union_by_leaf
 from treefreeze._regions.region import Region
-from treefreeze._specs.selection import Selection
-from treefreeze._split.layout import Layout
+from treefreeze._split.layout import Layout, selection_under
+from treefreeze._split.limits import projected
 from treefreeze._split.planning import plan
-from treefreeze._split.values import initial_arrays, plain_leaves, projected
+from treefreeze._split.values import initial_arrays, plain_leaves
 from treefreeze._trainer import fingerprints
 from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
@@ -166,10 +166,9 @@ def writer(train_state: TrainState, whole: bool) -> Callable[[archive.File], Non
 def _stored_separately(layout: Layout, names: list[str]) -> dict[str, int]:
     """By file name, the index of each array of `params` that the model's leaves cannot give."""
     result = {}
-    for i, (leaf, factor, *_) in enumerate(layout.parameters):
-        is_master = layout.dtype_in_params(leaf).itemsize > leaf.dtype.itemsize
-        if factor or leaf.mappings or is_master:
-            result[".".join(filter(None, ("params", names[leaf.position], factor)))] = i
+    for i, (leaf, _, path, *_, dtype) in enumerate(layout.parameters):
+        if leaf.form.kind or dtype.itemsize > leaf.dtype.itemsize:
+            result[".".join(filter(None, ("params", names[leaf.position], path)))] = i
     return result
 
 
@@ -179,9 +178,9 @@ def _model_entries(
     """The model's tensors, the regions of those that are parts, and checksums of the omitted."""
     layout, outline = train_state.layout, train_state.layout.outline
     keys = [name for name, _ in _named_leaves("model", outline.tree)]
-    adapted = {leaf.position for leaf in layout.trained if leaf.factoring}
+    adapted = {leaf.position for leaf in layout.trained if leaf.form.keeps_base}
     leaves = plain_leaves(layout, train_state.arrays, merge=False)
-    altered = union_by_leaf(train_state.altered, train_state.direct_picks())
+    altered = union_by_leaf(train_state.altered, layout.changing(adapted=False))
     entries, regions, omitted = {}, {}, {}
     for position, leaf in enumerate(leaves):
         first = outline.first(position)
@@ -237,8 +236,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
             for c in record["cohorts"]
         )
         steps, skipped = int(record["steps"]), int(record.get("skipped", 0))
-    picks = tuple(selected.get(position, False) for position in range(len(outline.leaves)))
-    selection = Selection(outline.names, outline.shapes, picks)
+    selection = selection_under(outline, selected, own.layout.rules)
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
     arrays = _arrays(saved, layout, outline)
     changes = map(differing, Outline(current).leaves, outline.leaves)

@@ -14,9 +14,7 @@ from treefreeze._errors import listed, quoted
 from treefreeze._files import archive
 from treefreeze._optim.compat import Transformation, describe_optimizer
 from treefreeze._regions.region import Block
-from treefreeze._rules.low_rank import LowRankRule
 from treefreeze._rules.rule import Rule, reach_of
-from treefreeze._rules.tied import TiedRule
 from treefreeze._split.layout import Layout
 from treefreeze._split.values import misfit_of_maps
 from treefreeze._types import Operand, PyTree
@@ -56,12 +54,7 @@ def _line(rule: Rule, layout: Layout) -> str:
                 indices = [np.asarray(x).tolist() for x in jax.tree.leaves(pick)]
                 crc = zlib.crc32(repr([position, indices]).encode(), crc)
     text = ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if names[2:] else "")
-    if isinstance(rule, LowRankRule):
-        text += f", rank {rule.rank}, alpha {rule.alpha}, axes {rule.in_axes}"
-        text += f", stacked {rule.stacked}"
-    elif isinstance(rule, TiedRule) and rule.scalar:
-        text += ", scalar"
-    return f"{rule._kind()}({text}) #{crc:08x}"
+    return f"{rule._kind}({text}{rule._settings()}) #{crc:08x}"
 
 
 def _axes(rule: Rule) -> str:

@@ -108,7 +108,7 @@ def _carried(layout: Layout, model: Outline) -> list[int]:
     parameter trains directly, under no rule.
     """
     found = model.roles
-    plain = {x.position for x in layout.trained if not (x.factoring or x.mappings or x.sources)}
+    plain = {x.position for x in layout.trained if not (x.form.kind or x.sources)}
     positions = in_nnx_objects(model) - layout.outline.aliases.keys()
     return sorted(p for p in positions if p in plain or found[p] is not Role.PARAMETER)
 

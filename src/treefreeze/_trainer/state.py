@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._errors import listed, quoted, quoted_list, warn
@@ -28,17 +29,12 @@ from treefreeze._regions.picks import (
     union_by_leaf,
     within,
 )
-from treefreeze._rules.rule import Rule, reach_of
+from treefreeze._rules.rule import Rule
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout, TrainedLeaf
+from treefreeze._split.limits import limits_of, within_limits
 from treefreeze._split.planning import plan
-from treefreeze._split.values import (
-    initial_arrays,
-    limits_of,
-    misfit_of_maps,
-    plain_leaves,
-    within_limits,
-)
+from treefreeze._split.values import initial_arrays, plain_leaves
 from treefreeze._trainer.placement import placed_like, snapshot
 from treefreeze._tree import containers
 from treefreeze._tree.leaves import (
@@ -91,25 +87,21 @@ class TrainState:
         pairs = zip(map(as_strong_array, own), map(as_strong_array, initial), strict=True)
         return any(differing(*pair) is not False for pair in pairs)
 
-    def direct_picks(self) -> Picks:
-        """The elements that train in the leaves themselves, rather than through factors."""
-        return {leaf.position: leaf.pick for leaf in self.layout.trained if not leaf.factoring}
-
     def altered_so_far(self) -> Picks:
         """The elements of the unmerged model that may differ from the first model's."""
-        moved, layout = self.direct_picks(), self.layout
+        moved, layout = self.layout.changing(adapted=False), self.layout
         if self.steps == 0:  # Only a rule, or JAX's own rounding, has touched them.
-            limits = limits_of(layout)
-            for leaf in layout.trained:
-                is_rounded = leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
-                may_be_number = not layout.outline.shapes[leaf.position]
-                if not (leaf.mappings or leaf.position in limits or is_rounded or may_be_number):
-                    moved.pop(leaf.position, None)
+            touched = limits_of(layout).keys() | {x.position for x in layout.derivations}
+            for leaf, site in zip(layout.trained, layout.sites.values(), strict=True):
+                is_exact = leaf.dtype == site.dtype and site.shape and not leaf.form.kind
+                if is_exact and leaf.position not in touched:
+                    del moved[leaf.position]
         return union_by_leaf(self.altered, moved)
 
     def altered_outside_params(self) -> list[str]:
         """The floating leaves with changes that `params` does not hold, as after a `reselect`."""
-        changed, kept = difference_by_leaf(self.altered, self.direct_picks()), self.layout.kept
+        changed = difference_by_leaf(self.altered, self.layout.changing(adapted=False))
+        kept = self.layout.kept
         return [self.layout.names[p] for p in sorted(changed) if is_inexact_array_like(kept[p])]
 
     def annotated(self) -> AnnotatedOptState:
@@ -162,7 +154,7 @@ def with_snapshots(layout: Layout, trusted: Sequence[Any] = ()) -> Layout:
 
 def with_params(old: TrainState, params: PyTree) -> TrainState:
     arrays = list(map(placed_like, old.arrays, old.layout.arrays_of(params)))
-    altered = union_by_leaf(old.altered, old.direct_picks())
+    altered = union_by_leaf(old.altered, old.layout.changing(adapted=False))
     return dataclasses.replace(old, arrays=within_limits(old.layout, arrays), altered=altered)
 
 
@@ -234,7 +226,7 @@ def reselected(
     alike = {
         leaf.position: was[leaf.position].free
         for leaf in layout.trained
-        if leaf.position in was and _form(before, was[leaf.position]) == _form(layout, leaf)
+        if leaf.position in was and _identity(before, was[leaf.position]) == _identity(layout, leaf)
     }
     free = {p.leaf.position: p.leaf.free for p in layout.parameters}
     staying = intersection_by_leaf(alike, free)
@@ -244,12 +236,7 @@ def reselected(
         if parameter.leaf.position in staying:
             pick, values = held[parameter.key]
             arrays[i] = repack(parameter.full_shape, [pick], values, [parameter.pick], arrays[i])
-    if (name := misfit_of_maps(layout, arrays, outline.leaves)) is not None:
-        raise ValueError(
-            f"The new selection would change the values of {quoted(name)}, because the function of "
-            "its `mapped` mixes elements. Train or freeze that leaf whole."
-        )
-    layout, altered = _unmerged(old, layout, staying)
+    layout, altered = _unmerged(old, layout, staying, outline.leaves)
     new = dataclasses.replace(old, layout=layout, arrays=arrays, altered=altered)
     if _all_stay(before, free, staying):
         check_line_search(layout, new.opt_state)
@@ -268,30 +255,26 @@ def _all_stay(before: Layout, free: Picks, staying: Picks) -> bool:
     return next(prints) == next(prints) == next(prints)
 
 
-def _form(layout: Layout, leaf: TrainedLeaf) -> object:
-    """A key that is equal in two splits if a leaf's free numbers mean the same in both."""
-    rules: Any = [layout.rules[mapping.rule] for mapping in leaf.mappings]
-    maps = [(rule.forward, fingerprint(reach_of(rule)[0][leaf.position])) for rule in rules]
-    return maps, leaf.factoring and leaf.factoring._replace(rule=0)
+def _identity(layout: Layout, leaf: TrainedLeaf) -> object:
+    return leaf.form.identity(layout.rules, leaf.position)
 
 
-def _unmerged(old: TrainState, layout: Layout, staying: Picks) -> tuple[Layout, Picks]:
-    """Undo the merge of the factors that go on training, in the leaves that `layout` keeps."""
+def _unmerged(
+    old: TrainState, layout: Layout, staying: Picks, merged: Sequence[Any]
+) -> tuple[Layout, Picks]:
+    """Undo the merge of the adapters that go on training, in the leaves that `layout` keeps."""
     kept, altered = list(layout.kept), old.altered_so_far()
-    for parameter, up in zip(old.layout.parameters, old.arrays, strict=True):
-        if parameter.factor != "up":
-            continue
-        leaf, position = parameter.leaf, parameter.leaf.position
+    for leaf in (leaf for leaf in old.layout.trained if leaf.form.keeps_base):
+        position = leaf.position
         base, going_on = old.layout.kept[position], staying.get(position, False)
-        if not on_host(up).any():  # These factors have learnt nothing.
+        stopping = difference(leaf.pick, going_on)
+        # An adapter that has learnt nothing leaves even the sign of a zero as it was.
+        if stopping is False or jnp.array_equal(base, merged[position], equal_nan=True):
             kept[position] = None if kept[position] is None else base
             continue
         if going_on is not False:
-            all_go_on = difference(leaf.pick, going_on) is False
-            kept[position] = (
-                base if all_go_on else put(going_on, kept[position], take(going_on, base))
-            )
-        altered[position] = union(altered.get(position, False), difference(leaf.pick, going_on))
+            kept[position] = put(going_on, kept[position], take(going_on, base))
+        altered[position] = union(altered.get(position, False), stopping)
     return layout.keeping(kept), altered
 
 
@@ -308,7 +291,10 @@ def with_model(old: TrainState, model: PyTree) -> TrainState:
             "trainer's. Start from `trainer.model`, or make a new Trainer."
         )
     changes = list(map(differing, current, outline.leaves))
-    same = {leaf.position: _unchanged(leaf, changes[leaf.position]) for leaf in layout.trained}
+    same = {
+        position: difference(leaf.free, leaf.form.affected(site, changes[position]))
+        for leaf, (position, site) in zip(layout.trained, layout.sites.items(), strict=True)
+    }
     arrays = initial_arrays(layout, outline.leaves, same)
     for i, (parameter, values) in enumerate(zip(layout.parameters, old.arrays, strict=True)):
         if (pick := same[parameter.leaf.position]) is not False:
@@ -328,26 +314,15 @@ def with_model(old: TrainState, model: PyTree) -> TrainState:
     return dataclasses.replace(new, opt_state=treedef.unflatten(jax.tree.leaves(old.opt_state)))
 
 
-def _unchanged(leaf: TrainedLeaf, changes: Pick) -> Pick:
-    """The free elements that keep their values. A map of a whole leaf may mix all of them."""
-    if (
-        changes is not False
-        and any(pick is True for _, pick in leaf.mappings)
-        and leaf.free is True
-    ):
-        return False
-    return difference(leaf.free, changes)
-
-
 def _on_devices_of(old: Any, new: Any) -> Any:
     sharding = committed_sharding(old)
     return on_devices(new, sharding) if sharding and not committed_sharding(new) else new
 
 
 def _check_like(layout: Layout, model: Outline) -> None:
-    if adapted := [quoted(layout.names[x.position]) for x in layout.trained if x.factoring]:
+    if adapted := [quoted(layout.names[x.position]) for x in layout.trained if x.form.keeps_base]:
         raise ValueError(
-            f"A new `model` cannot say what the low-rank factors of {listed(adapted)} should be. "
+            f"A new `model` cannot say what the adapter of {listed(adapted)} should be. "
             "Call replace(params=...) instead, starting from `trainer.params`."
         )
     if model.names != layout.names:

@@ -21,11 +21,10 @@ from treefreeze._optim.cohorts import Cohort, encode_cohorts, update_by_cohort
 from treefreeze._optim.slots import Slot, SlotKind, slots_of
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._regions.picks import fingerprint
-from treefreeze._rules.mapped import to_model
 from treefreeze._specs.spec import Spec
-from treefreeze._split.layout import Layout, Parameter
+from treefreeze._split.layout import Layout
+from treefreeze._split.limits import projected
 from treefreeze._split.split import Rest, layout_of
-from treefreeze._split.values import projected
 from treefreeze._trainer.bundles import Bundling
 from treefreeze._trainer.finite_check import FiniteCheck, any_became_nonfinite, commit
 from treefreeze._trainer.objective import LossResult, Objective
@@ -248,9 +247,11 @@ def _projected_for_check(layout: Layout, before: Operands, after: Operands) -> O
     for i, parameter in enumerate(layout.parameters):
         if arrays[i] is not after[i]:  # Clipping would hide an infinite step.
             arrays[i] = jnp.where(jnp.isfinite(after[i]), arrays[i], after[i])
-        if parameter.leaf.mappings:  # The free numbers stay finite where `exp` overflows.
-            was, now = (_is_finite_in_model(layout, parameter, x[i]) for x in (before, after))
-            arrays[i] = jnp.where(was & ~now, jnp.nan, arrays[i])
+        form, dtype = parameter.leaf.form, layout.sites[parameter.leaf.position].dtype
+        if form.kind and not form.keeps_base:  # The free numbers stay finite where `exp` overflows.
+            largest = float(jnp.finfo(dtype).max)
+            was, now = (abs(form.values([x[i]])) <= largest for x in (before, arrays))
+            arrays[i] = jnp.where((was & ~now).any(), jnp.nan, arrays[i])
     return arrays
 
 
@@ -266,11 +267,6 @@ def _overwritten(array: Array, change: Array | None, dtype: DTypeLike) -> Array:
         return array
     seen = array.astype(jax.dtypes.canonicalize_dtype(dtype))
     return jnp.where(change.astype(seen.dtype) == seen, array, change.astype(array.dtype))
-
-
-def _is_finite_in_model(layout: Layout, parameter: Parameter, array: Operand) -> Array:
-    values = to_model(layout.rules, parameter.leaf.mappings, array)
-    return abs(values) <= float(jnp.finfo(jax.dtypes.canonicalize_dtype(parameter.leaf.dtype)).max)
 
 
 def _check_results(layout: Layout, updates: list[Array], before: PyTree, after: PyTree) -> None:
@@ -296,7 +292,7 @@ def _finite_checks(train_state: TrainState) -> list[FiniteCheck | None]:
     for parameter, array in zip(train_state.layout.parameters, train_state.arrays, strict=True):
         dtype = parameter.leaf.dtype
         overflows = jnp.finfo(dtype).maxexp < jnp.finfo(array.dtype).maxexp
-        is_value = not (parameter.factor or parameter.leaf.mappings)
+        is_value = not parameter.leaf.form.kind
         kind = frozenset(owners[parameter.key])
         checks.append(
             FiniteCheck(quoted(parameter.name), kind, dtype if overflows and is_value else None)

@@ -78,7 +78,7 @@ class Trainer(Generic[_Model]):
         donate: Reuse buffers. An error while a step runs then loses the run, and you `restore`.
             With `False` the trainer survives such errors, and each step waits for the device.
         trace: A spec for Python numbers among a step's arguments to trace, as in `filter_jit`.
-        via: How parts train: a rule from `low_rank`, `tied`, `bounded` or `mapped`, or a list.
+        via: How parts train: a `Rule`, such as `low_rank` or `tied` gives, or a list of them.
         masters: Hold trained leaves that are narrower than float32 in float32, as in `split`.
         check_finite: With `False`, no step is refused, and none pays for the check. That shows
             where the update is most of a step, as for a large model and a small batch.
@@ -131,7 +131,7 @@ class Trainer(Generic[_Model]):
     def model(self) -> _Model:
         """A plain model, as trained so far. Its wholly frozen leaves are the objects you passed.
 
-        Low-rank parts are merged, and a partly trained array is built whole. So at every step of a
+        Adapters are merged, and a partly trained array is built whole. So at every step of a
         large model, use `params` or `evaluate` instead.
         """
         with self._run.locked():
@@ -284,7 +284,7 @@ class Trainer(Generic[_Model]):
 
         Args:
             model: A model with the same names and shapes, such as a pruned one. An element that
-                is unchanged keeps its master. Under `low_rank`, pass `params` instead. With a
+                is unchanged keeps its master. Under an adapter, pass `params` instead. With a
                 mutable leaf, such as a config object, the step compiles again.
             params: A tree like `trainer.params`, inside any bounds.
             optimizer: Another optimiser, such as one with a new learning rate. Each state in its
@@ -336,8 +336,8 @@ class Trainer(Generic[_Model]):
             trainable: A spec for what to train from now on. To change only the rules, pass
                 `trainer.selection`.
             frozen: A spec for what to leave out of that.
-            via: The rules from now on. `None` keeps them. A low-rank leaf that stops training
-                keeps its merged value.
+            via: The rules from now on. `None` keeps them. An adapted leaf that stops training,
+                or gets another adapter or key, keeps its merged value.
             fresh: Start new elements as a fresh optimiser would, with a step count of their own.
                 With `False` they get initial moments under the global count. Then many calls cost
                 no more than one, and a scattered mask of as many elements does not recompile.

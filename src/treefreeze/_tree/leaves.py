@@ -71,6 +71,11 @@ def shape_of(value: Any) -> Shape | None:
     return () if is_number(value) else None
 
 
+def dtype_of(value: Any) -> np.dtype:
+    """An array's own dtype, or the one that JAX would give a Python number."""
+    return value.dtype if is_array(value) else jnp.result_type(value)
+
+
 def size_of(shape: Shape | None) -> int:
     return 0 if shape is None else math.prod(shape)
 

@@ -1,0 +1,290 @@
+"""Elements that are a function of the others."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from treefreeze._errors import quoted, quoted_list, warn
+from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.atoms import is_inexact
+from treefreeze._jaxpr.dataflow import LazyRun, inputs_behind
+from treefreeze._jaxpr.walk import any_nested, inline_calls, trace_closure
+from treefreeze._regions.arrays import mesh_sharding, moving_tangents, with_sharding
+from treefreeze._regions.picks import (
+    Pick,
+    Picks,
+    as_argument,
+    as_mask,
+    flat_indices,
+    intersection,
+    packed_shape,
+    take,
+    union,
+)
+from treefreeze._regions.region import Block, Region
+from treefreeze._rules.rule import Plan, Rule, failure
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.reach import Reach
+from treefreeze._tree.leaves import (
+    broadcasts,
+    describe,
+    dtype_of,
+    is_array_like,
+    is_traced,
+    on_host,
+)
+from treefreeze._types import NDArray, PyTree, Shape
+
+_COPIES = (primitives.ROUTING | primitives.RETYPINGS) - {"cumsum", "reduce_sum", "scatter-add"}
+
+
+def derived(spec: SpecLike, fun: Callable[[Any], Any]) -> Rule:
+    """Make elements of one leaf a function of the others, as for a ratio, a sum or a symmetry.
+
+    They are not in `params`, gradients flow through them, and their start is ignored. `trainable`
+    need not name them, and `frozen` holds them. They are computed after the other rules, in the
+    order listed, and where two overlap the later one holds.
+
+    Args:
+        spec: The elements to derive, all of one leaf.
+        fun: A JAX function of the model. It gives an array of the shape that the spec's
+            `index[...]` has in NumPy; or one that broadcasts to the leaf, of which the selected
+            elements are used. Those may not depend on elements that it, or a later rule, derives.
+
+    Returns:
+        A rule, to pass as `via=`.
+
+    Examples:
+        >>> ratio = tfz.derived("strong", lambda model: 3 * model["weak"])
+        >>> params, rest = tfz.split({"strong": 0.0, "weak": 2.0}, via=ratio)
+        >>> params["strong"], float(tfz.combine(params, rest)["strong"])
+        (None, 6.0)
+    """
+    if not callable(fun):
+        raise TypeError('derived takes a spec and a function: derived("b", lambda m: 2 * m["a"]).')
+    return DerivedRule((as_spec(spec),), fun)
+
+
+class Derivation(NamedTuple):
+    """How some elements of a leaf are computed from the model.
+
+    Attributes:
+        position: The leaf's position.
+        pick: The elements.
+        fun: The user's function.
+        shape: The leaf's shape.
+        dtype: Its own dtype.
+        sharding: Where it belongs, if it is on a mesh.
+        broadcasts: Whether the result of `fun` stands for the whole leaf.
+        places: If not, each element's place in that result. `None` if it is just those, in order.
+    """
+
+    position: int
+    pick: Pick
+    fun: Any
+    shape: Shape
+    dtype: Any
+    sharding: Any
+    broadcasts: bool = True
+    places: Any = None
+
+    def values(self, result: Any) -> Array:
+        """The elements, packed, from a result of `fun`."""
+        # The gradients of many elements may add up here, so it is cast to a narrow float last.
+        result = jnp.asarray(result)
+        if self.broadcasts:
+            result = take(self.pick, jnp.broadcast_to(result, self.shape))
+        elif self.places is not None:
+            result = result.ravel()[self.places]
+        result = result.reshape(packed_shape(self.pick, self.shape))
+        return result.astype(jax.dtypes.canonicalize_dtype(self.dtype))
+
+    def put(self, leaf: Any, values: Array) -> NDArray:
+        if isinstance(self.pick, Region):
+            return self.pick.put(leaf, values)
+        return with_sharding(values, self.sharding)
+
+    def blanked(self, leaf: Any) -> NDArray:
+        """The leaf without the start of these elements, which might be NaN and spoil a gradient."""
+        dtype = jax.dtypes.canonicalize_dtype(self.dtype)
+        return self.put(leaf, jnp.ones(packed_shape(self.pick, self.shape), dtype))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class DerivedRule(Rule):
+    _kind: ClassVar[str] = "derived"
+    _computes: ClassVar[bool] = True
+
+    fun: Any
+
+    def _plan(self, plan: Plan, index: int) -> None:
+        outline, [reach] = plan.outline, plan.reaches[index]
+        if len(reach.picks) > 1:
+            raise ValueError(
+                f"{self!r} reaches {quoted_list(outline.names[p] for p in reach.picks)}, but its "
+                'function gives one array.\n  Write a rule for each leaf: path("...") & ...'
+            )
+        pending: Picks = {}
+        for position, rules in plan.computing.items():
+            for pick in (pick for i, pick in rules if i >= index):
+                pending[position] = union(pending.get(position, False), pick)
+        for position in reach.picks:
+            for pick in (pick for i, pick in plan.computing.get(position, ()) if i == index):
+                self._add(plan, index, position, pick, pending)
+
+    def _add(self, plan: Plan, index: int, position: int, pick: Pick, pending: Picks) -> None:
+        """Plan `pick` of one leaf, which may not depend on the `pending` elements."""
+        outline, leaf = plan.outline, plan.outline.leaves[position]
+        name, shape = quoted(outline.names[position]), outline.shapes[position]
+        blocked = {*plan.sites, *plan.computing}
+        inputs = [p for p, x in enumerate(outline.leaves) if p in blocked or _is_abstract(x)]
+        derivation = Derivation(
+            position, as_argument(pick), self.fun, shape, dtype_of(leaf), mesh_sharding(leaf)
+        )
+
+        def run(*arrays: Array) -> list[Array]:
+            nonlocal derivation
+            given = dict(zip(inputs, arrays, strict=True))
+            leaves = [given.get(outline.first(p), x) for p, x in enumerate(outline.leaves)]
+            result = self._result(outline.unflatten(leaves), name, derivation)
+            derivation = self._reading(derivation, plan.reaches[index][0], result.shape, name)
+            with moving_tangents():
+                return [derivation.values(result)]
+
+        leaves = [outline.leaves[p] for p in inputs]
+        types = [jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves]
+        closed, consts = trace_closure(run, *types)
+        program = inline_calls(closed)
+        starts = [*consts, *leaves]
+        roles = [*[None] * len(consts), *(p if p in blocked else None for p in inputs)]
+        if (read := _first_read(program, starts, roles, pending)) is not None:
+            raise ValueError(
+                f"In {self!r}, the result for {name} depends on elements of "
+                f"{quoted(outline.names[read])} that this rule, or a later one, derives.\n  List "
+                "first the rule whose results another reads. In a sum to one, slice the derived "
+                "element out: 1 - w[:-1].sum()."
+            )
+        is_copy = not any_nested(
+            program.eqns,
+            lambda e: e.primitive.name not in _COPIES and any(map(is_inexact, e.outvars)),
+        )
+        read = {
+            p for p, used in zip(roles, inputs_behind(program.jaxpr, [True]), strict=True) if used
+        }
+        if not self._is_resolved and not (is_copy and position in read):
+            self._warn_of_limits(plan, index, position, pick)
+        plan.derivations.append(derivation)
+
+    def _result(self, model: PyTree, name: str, derivation: Derivation) -> Array:
+        try:
+            result = self.fun(model)
+        except Exception as error:
+            remedy = "It gets the whole model, and is traced, as by jax.jit."
+            raise failure(f"For {name}, the function of {self!r} raised", error, remedy) from error
+        is_real = not jnp.issubdtype(derivation.dtype, jnp.complexfloating)
+        if not is_array_like(result) or (is_real and jnp.iscomplexobj(jnp.asarray(result))):
+            raise ValueError(
+                f"The function of {self!r} gave {describe(result)} for {name}. Return one array, "
+                "which is real if the leaf is."
+            )
+        return jnp.asarray(result)
+
+    def _reading(self, derivation: Derivation, reach: Reach, found: Shape, name: str) -> Derivation:
+        """The derivation, once it knows what the elements of a result of this shape stand for."""
+        shape, selected = derivation.shape, reach.picks[derivation.position]
+        packed, order = packed_shape(selected, shape), reach.order(derivation.position)
+        cut = selected.cut_axes if isinstance(selected, Block) else []
+        indexed = tuple(n for axis, n in enumerate(packed) if n != 1 or axis not in cut)
+        shapes = [indexed, packed] if order is None else [order.shape]
+        if order is not None and order.squeeze().shape == tuple(n for n in packed if n != 1):
+            shapes.append(packed)
+        fits_leaf = broadcasts(found, shape)
+        if found == shape or (fits_leaf and found not in shapes[: 2 if cut else 1]):
+            return derivation
+        if found not in shapes:
+            block = (
+                "" if selected is True else f", or has the selected elements' shape, {shapes[0]}"
+            )
+            raise ValueError(
+                f"The function of {self!r} gave an array of shape {found} for {name}.\n  Return "
+                f"one that broadcasts to the leaf's shape, {shape}{block}."
+            )
+        if order is None and cut and np.prod(packed) == getattr(derivation.pick, "size", None):
+            return derivation._replace(broadcasts=False)
+        numbers = flat_indices(selected, shape) if order is None else order.ravel()
+        wanted, ascending = flat_indices(derivation.pick, shape), np.argsort(numbers, kind="stable")
+        places = ascending[np.searchsorted(numbers[ascending], wanted, side="right") - 1]
+        if fits_leaf and not cut and np.any(places != wanted % math.prod(found)):
+            raise ValueError(
+                f"The function of {self!r} gave an array of shape {found} for {name}, which could "
+                "be the selected elements, or a row to broadcast.\n  Return an array of the leaf's "
+                f"shape, {shape}, as `leaf.at[...].set(values)` or `jnp.broadcast_to` gives."
+            )
+        with jax.ensure_compile_time_eval():
+            return derivation._replace(broadcasts=False, places=jnp.asarray(places))
+
+    def _warn_of_limits(self, plan: Plan, index: int, position: int, pick: Pick) -> None:
+        for other, governed in plan.others_at(index, position):
+            if other._limits_values and intersection(governed, pick) is not False:
+                warn(
+                    f"{other!r} does not hold for the elements of "
+                    f"{quoted(plan.outline.names[position])} that {self!r} computes. Limit the "
+                    "values that they come from, and take them out of its spec with `-`."
+                )
+
+
+def _is_abstract(leaf: object) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _first_read(
+    program: Any, starts: Sequence[Any], positions: Sequence[int | None], pending: Picks
+) -> int | None:
+    """The position of a leaf on whose `pending` elements the program's result depends, if any.
+
+    A mirror reads the whole leaf and keeps half, so it is run with other values in those elements.
+    `positions` has that of each input that can change, and `None` for the others.
+    """
+    used = inputs_behind(program.jaxpr, [True])
+    suspects = [i for i, position in enumerate(positions) if used[i] and position in pending]
+    variables, rng = program.jaxpr.invars, np.random.default_rng(0)
+    unknown = {i for i, x in enumerate(starts) if used[i] and (is_traced(x) or _is_abstract(x))}
+    if not suspects or not all(is_inexact(variables[i]) for i in unknown):
+        return None
+
+    def drawn(i: int) -> Array:
+        return jnp.asarray(rng.uniform(0.1, 0.9, variables[i].aval.shape), variables[i].aval.dtype)
+
+    def result(inputs: list[Any]) -> np.ndarray:
+        return on_host(LazyRun(program, inputs)[program.jaxpr.outvars[0]])
+
+    # The start may hide a dependence, as a factor of zero does, so random values are tried too.
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        for redrawn in unknown, unknown | {i for i, p in enumerate(positions) if p is not None}:
+            inputs: list[Any] = [
+                None if not used[i] else drawn(i) if i in redrawn else _as_input(x, variables[i])
+                for i, x in enumerate(starts)
+            ]
+            before = result(inputs)
+            for i in suspects:
+                mask = as_mask(pending[positions[i] or 0])
+                for scale in (1, -1, math.sqrt(float(jnp.finfo(variables[i].aval.dtype).max)) / 64):
+                    changed = [*inputs[:i], jnp.where(mask, scale * drawn(i), inputs[i])]
+                    if not np.array_equal(
+                        before, result(changed + inputs[i + 1 :]), equal_nan=True
+                    ):
+                        return positions[i]
+    return None
+
+
+def _as_input(value: Any, variable: Any) -> Any:
+    """A value as the program was traced for it: on no mesh, unless it closed over the value."""
+    is_plain = is_inexact(variable) and variable.aval.sharding.mesh.empty
+    return jnp.asarray(on_host(value), variable.aval.dtype) if is_plain else value
