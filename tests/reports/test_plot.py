@@ -123,6 +123,14 @@ def test_importing_the_library_does_not_import_matplotlib():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
+def test_bars_show_derived_elements_and_adapters():
+    gain = tfz.adapted("w", lambda w, _: jnp.ones(2), jnp.multiply)
+    mirror = tfz.derived(tfz.path("field") & tfz.index[3:], lambda m: m["field"][::-1])
+    figure = tfz.plot({"field": jnp.ones(4), "w": jnp.ones((3, 2))}, via=[gain, mirror])
+    bars = {x.get_label(): [bar.get_width() for bar in x] for x in figure.axes[0].containers}
+    assert bars == {"trainable": [0.75, 0.25], "tied or derived": [0.25, 0], "frozen": [0, 0.75]}
+
+
 def test_bars_show_ties_and_low_rank_factors_and_name_their_rules():
     tree = {"a": jnp.ones(4), "b": jnp.ones(4), "gain": jnp.ones(4), "w": jnp.ones((6, 6))}
     via = [

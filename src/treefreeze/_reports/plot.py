@@ -119,7 +119,9 @@ def _draw_shares(axes: Any, rows: list[Row]) -> None:
     widths = np.where(widths > 0, np.maximum(widths, _THINNEST), 0)
     widths /= np.maximum(widths.sum(1, keepdims=True), 1)
     starts = widths.cumsum(1) - widths
+    derives = any("derived" in entry.rules for row in rows for entry in row.entries)
     for kind, (label, colour) in enumerate(_LEGEND.items()):
+        label = "tied or derived" if derives and label.startswith("tied") else label
         if widths[:, kind].any():
             width, start = widths[:, kind], starts[:, kind]
             axes.barh(range(len(rows)), width, 0.72, start, color=colour, label=label)
@@ -143,7 +145,7 @@ def _draw_sizes(axes: Any, rows: list[Row]) -> None:
 def _count_text(row: Row) -> str:
     if not (row.trainable or row.frozen):
         return _short(row.reason, 40)
-    # Low-rank factors add to a matrix's own elements.
+    # An adapter adds to a leaf's own elements.
     total = max(row.size, row.trainable + row.frozen)
     count = f"{row.trainable:,} of {total:,}" if row.trainable < total else f"all {total:,}"
     return f"{count}, {_short(row.rules)}" if row.rules else count

@@ -108,10 +108,12 @@ class AdapterRule(Rule):
                 f"{self!r} reaches nothing that trains: it has {shown}. A rule selects nothing, so "
                 "name its leaves in `trainable` too."
             )
+        alike: dict[object, Adapter] = {}  # To find one may take tracing the user's functions.
         for position in sorted(reached.keys() & plan.governed[index].keys()):
             site = sites[position]
             self._check_alone(plan, index, position)
-            plan.forms[position] = self._adapter(index, site)
+            form = alike.get((site.shape, site.dtype)) or self._adapter(index, site)
+            plan.forms[position] = alike[site.shape, site.dtype] = form
             is_alike = fingerprint(reached[position]) == fingerprint(site.pick)
             if not (is_alike and _takes_whole_layers(site.pick, self.stacked)):
                 raise ValueError(

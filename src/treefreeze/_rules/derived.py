@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,16 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 from treefreeze._errors import quoted, quoted_list, warn
-from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.atoms import is_inexact
-from treefreeze._jaxpr.dataflow import LazyRun, inputs_behind
-from treefreeze._jaxpr.walk import any_nested, inline_calls, trace_closure
-from treefreeze._regions.arrays import mesh_sharding, moving_tangents, with_sharding
+from treefreeze._regions.arrays import mesh_sharding, with_sharding
 from treefreeze._regions.picks import (
     Pick,
     Picks,
     as_argument,
-    as_mask,
     flat_indices,
     intersection,
     packed_shape,
@@ -28,6 +23,7 @@ from treefreeze._regions.picks import (
     union,
 )
 from treefreeze._regions.region import Block, Region
+from treefreeze._rules.dependence import ModelFunction
 from treefreeze._rules.rule import Plan, Rule, failure
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.reach import Reach
@@ -36,12 +32,8 @@ from treefreeze._tree.leaves import (
     describe,
     dtype_of,
     is_array_like,
-    is_traced,
-    on_host,
 )
 from treefreeze._types import NDArray, PyTree, Shape
-
-_COPIES = (primitives.ROUTING | primitives.RETYPINGS) - {"cumsum", "reduce_sum", "scatter-add"}
 
 
 def derived(spec: SpecLike, fun: Callable[[Any], Any]) -> Rule:
@@ -112,8 +104,11 @@ class Derivation(NamedTuple):
 
     def blanked(self, leaf: Any) -> NDArray:
         """The leaf without the start of these elements, which might be NaN and spoil a gradient."""
-        dtype = jax.dtypes.canonicalize_dtype(self.dtype)
-        return self.put(leaf, jnp.ones(packed_shape(self.pick, self.shape), dtype))
+        shape, dtype = (
+            packed_shape(self.pick, self.shape),
+            jax.dtypes.canonicalize_dtype(self.dtype),
+        )
+        return self.put(leaf, jnp.full(shape, 0.5, dtype))  # inside the domain of most functions
 
 
 @jax.tree_util.register_dataclass
@@ -143,42 +138,25 @@ class DerivedRule(Rule):
         """Plan `pick` of one leaf, which may not depend on the `pending` elements."""
         outline, leaf = plan.outline, plan.outline.leaves[position]
         name, shape = quoted(outline.names[position]), outline.shapes[position]
-        blocked = {*plan.sites, *plan.computing}
-        inputs = [p for p, x in enumerate(outline.leaves) if p in blocked or _is_abstract(x)]
         derivation = Derivation(
             position, as_argument(pick), self.fun, shape, dtype_of(leaf), mesh_sharding(leaf)
         )
 
-        def run(*arrays: Array) -> list[Array]:
+        def values(model: PyTree) -> Array:
             nonlocal derivation
-            given = dict(zip(inputs, arrays, strict=True))
-            leaves = [given.get(outline.first(p), x) for p, x in enumerate(outline.leaves)]
-            result = self._result(outline.unflatten(leaves), name, derivation)
+            result = self._result(model, name, derivation)
             derivation = self._reading(derivation, plan.reaches[index][0], result.shape, name)
-            with moving_tangents():
-                return [derivation.values(result)]
+            return derivation.values(result)
 
-        leaves = [outline.leaves[p] for p in inputs]
-        types = [jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves]
-        closed, consts = trace_closure(run, *types)
-        program = inline_calls(closed)
-        starts = [*consts, *leaves]
-        roles = [*[None] * len(consts), *(p if p in blocked else None for p in inputs)]
-        if (read := _first_read(program, starts, roles, pending)) is not None:
+        probe = ModelFunction(values, outline, {*plan.sites, *plan.computing})
+        if (read := probe.first_that_matters(pending)) is not None:
             raise ValueError(
                 f"In {self!r}, the result for {name} depends on elements of "
                 f"{quoted(outline.names[read])} that this rule, or a later one, derives.\n  List "
                 "first the rule whose results another reads. In a sum to one, slice the derived "
                 "element out: 1 - w[:-1].sum()."
             )
-        is_copy = not any_nested(
-            program.eqns,
-            lambda e: e.primitive.name not in _COPIES and any(map(is_inexact, e.outvars)),
-        )
-        read = {
-            p for p, used in zip(roles, inputs_behind(program.jaxpr, [True]), strict=True) if used
-        }
-        if not self._is_resolved and not (is_copy and position in read):
+        if not (self._is_resolved or probe.only_copies(position)):
             self._warn_of_limits(plan, index, position, pick)
         plan.derivations.append(derivation)
 
@@ -238,53 +216,3 @@ class DerivedRule(Rule):
                     f"{quoted(plan.outline.names[position])} that {self!r} computes. Limit the "
                     "values that they come from, and take them out of its spec with `-`."
                 )
-
-
-def _is_abstract(leaf: object) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct)
-
-
-def _first_read(
-    program: Any, starts: Sequence[Any], positions: Sequence[int | None], pending: Picks
-) -> int | None:
-    """The position of a leaf on whose `pending` elements the program's result depends, if any.
-
-    A mirror reads the whole leaf and keeps half, so it is run with other values in those elements.
-    `positions` has that of each input that can change, and `None` for the others.
-    """
-    used = inputs_behind(program.jaxpr, [True])
-    suspects = [i for i, position in enumerate(positions) if used[i] and position in pending]
-    variables, rng = program.jaxpr.invars, np.random.default_rng(0)
-    unknown = {i for i, x in enumerate(starts) if used[i] and (is_traced(x) or _is_abstract(x))}
-    if not suspects or not all(is_inexact(variables[i]) for i in unknown):
-        return None
-
-    def drawn(i: int) -> Array:
-        return jnp.asarray(rng.uniform(0.1, 0.9, variables[i].aval.shape), variables[i].aval.dtype)
-
-    def result(inputs: list[Any]) -> np.ndarray:
-        return on_host(LazyRun(program, inputs)[program.jaxpr.outvars[0]])
-
-    # The start may hide a dependence, as a factor of zero does, so random values are tried too.
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-        for redrawn in unknown, unknown | {i for i, p in enumerate(positions) if p is not None}:
-            inputs: list[Any] = [
-                None if not used[i] else drawn(i) if i in redrawn else _as_input(x, variables[i])
-                for i, x in enumerate(starts)
-            ]
-            before = result(inputs)
-            for i in suspects:
-                mask = as_mask(pending[positions[i] or 0])
-                for scale in (1, -1, math.sqrt(float(jnp.finfo(variables[i].aval.dtype).max)) / 64):
-                    changed = [*inputs[:i], jnp.where(mask, scale * drawn(i), inputs[i])]
-                    if not np.array_equal(
-                        before, result(changed + inputs[i + 1 :]), equal_nan=True
-                    ):
-                        return positions[i]
-    return None
-
-
-def _as_input(value: Any, variable: Any) -> Any:
-    """A value as the program was traced for it: on no mesh, unless it closed over the value."""
-    is_plain = is_inexact(variable) and variable.aval.sharding.mesh.empty
-    return jnp.asarray(on_host(value), variable.aval.dtype) if is_plain else value

@@ -16,7 +16,7 @@ from treefreeze._types import Shape
 _Map = Callable[[Any], Any]
 
 
-def _results(forward: _Map, dtype: DTypeLike, *inputs: np.ndarray) -> list[np.ndarray] | None:
+def _results(forward: _Map, dtype: DTypeLike, *inputs: Any) -> list[np.ndarray] | None:
     """`forward` of each input; or `None` if it takes no such array, or its result is traced."""
     try:
         with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
