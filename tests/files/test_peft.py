@@ -160,7 +160,7 @@ SMALL = {"a": {"weight": normal(4, 6), "gate": normal(4)}, "b": {"a": {"weight":
         ({"w": normal(4)}, "w", (), r'"w".*in no module'),
         ({"a.kernel": normal(4, 4)}, "a", lora("a"), r'"a.kernel".*only a module\'s "weight"'),
         ({"a.weight": normal(3, 4, 4)}, "a", lora("a", stacked=1), r'"a.weight".*leaf for each'),
-        ({"a.weight": normal(4, 2, 2)}, "a", lora("a"), r'"a.weight".*in_axis=\(1, 2\)'),
+        ({"a.weight": normal(4, 2, 2)}, "a", lora("a", 2, (-1,)), r'"a.weight".*in_axis=\(1, 2\)'),
         ({"wte.weight": normal(4)}, "wte", (), r'"wte.weight".*`embeddings`'),
         ({"a.b": normal(4), "a": {"b": normal(4)}}, True, (), r'"a.b".*several leaves'),
     ],

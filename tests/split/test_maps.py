@@ -111,6 +111,21 @@ def test_bounds_under_a_map_are_in_the_models_units(functions, low, high):
     assert [side[2] for side in trainer.rest.bounds] == [-np.inf, np.inf]
 
 
+@pytest.mark.parametrize(
+    ("functions", "start", "high"),
+    [
+        ((jnp.tanh, jnp.arctanh), 0.5, 0.9999999),
+        ((lambda u: 1e8 - u, lambda x: 1e8 - x), 1e8 - 64, 1e8),
+        (LOG, 1e30, 1e30),
+    ],
+)
+def test_a_limit_holds_where_rounding_makes_a_map_flat_or_steep(functions, start, high):
+    via = [tfz.mapped(True, *functions), tfz.bounded(True, high=high)]
+    _, unravel = tfz.ravel(start, via=via)
+    [end] = (side for side in unravel.bounds if np.isfinite(side).all())
+    assert high * (1 - 1e-5) <= float(unravel(end)) <= np.float32(high)
+
+
 @pytest.mark.parametrize("low", [0, -1, None])
 def test_a_limit_that_a_map_never_meets_is_no_bound(low):
     bounds = tfz.ravel(1.0, via=[tfz.mapped(True, *LOG), tfz.bounded(True, low, 1)])[1].bounds

@@ -76,17 +76,20 @@ def free_limits(forward: _Map, inverse: _Map, low: Array, high: Array) -> tuple[
 
 def _free_limit(forward: _Map, inverse: _Map, limit: Array, inward: int) -> tuple[Array, Array]:
     """The free number at a limit, and the sign of the way inside: 0 if the map never gets there."""
-    end = jnp.asarray(inverse(limit)).astype(limit.dtype)
+    end, eps = jnp.asarray(inverse(limit)).astype(limit.dtype), jnp.finfo(limit.dtype).eps
     step = 0.01 * jnp.maximum(abs(end), 0.01)
-    near = jnp.stack([forward(end - step), forward(end), forward(end + step)])
-    rise = jnp.nan_to_num(near[2] - near[0], nan=0)
-    rise = jnp.where(rise == 0, forward(jnp.ones_like(end)) - forward(jnp.zeros_like(end)), rise)
-    is_met = (jnp.nanmin(near, axis=0) <= limit) & (limit <= jnp.nanmax(near, axis=0))
+    near = jnp.stack([forward(end - step), forward(end), forward(end + step)]) - limit
+    slack = 16 * eps * abs(limit)
+    is_met = (jnp.nanmin(near, axis=0) <= slack) & (jnp.nanmax(near, axis=0) >= -slack)
     is_met &= jnp.isfinite(end) & jnp.isfinite(limit)
-    direction = jnp.where(is_met, inward * jnp.sign(rise), 0).astype(end.dtype)
+    # Where `forward` is too flat to show the way, `inverse` is steep.
+    way = jnp.nan_to_num(inward * (near[2] - near[0]))
+    further = inverse(limit + inward * jnp.where(limit == 0, eps, slack))
+    way = jnp.where(way == 0, jnp.nan_to_num(further - end), way)
+    direction = jnp.where(is_met, jnp.sign(way), 0).astype(end.dtype)
     # Rounding may leave `forward(inverse(limit))` just outside.
-    step = jnp.finfo(end.dtype).eps * jnp.where(end == 0, 1, abs(end))
-    for _ in range(16):
+    step = eps * jnp.where(end == 0, 1, abs(end))
+    for _ in range(24):
         is_outside = is_met & (inward * (forward(end) - limit) < 0)
         if not (is_traced(is_outside) or is_outside.any()):
             break
@@ -99,7 +102,8 @@ def escapes(forward: _Map, limits: tuple[Array, Array], low: Array, high: Array)
     for number in np.array([-64, -8, -2, -0.5, 0, 0.5, 2, 8, 64], low.dtype):
         with np.errstate(all="ignore"):
             value = forward(jnp.clip(number, *limits))
-        found = ((value < low - 1e-3 * abs(low)) | (value > high + 1e-3 * abs(high))).any()
+        # Equal limits may have no free number that gives just that value.
+        found = (((value < low) | (value > high)) & (limits[0] < limits[1])).any()
         if not is_traced(found) and found:
             return True
     return False
