@@ -94,8 +94,11 @@ def intersection_by_leaf(left: Picks, right: Picks) -> Picks:
     return nonempty({p: intersection(pick, right.get(p, False)) for p, pick in left.items()})
 
 
-def union_by_leaf(left: Picks, right: Picks) -> Picks:
-    return left | {p: union(left.get(p, False), pick) for p, pick in right.items()}
+def union_by_leaf(*operands: Picks) -> Picks:
+    result: Picks = {}
+    for picks in operands:
+        result.update({p: union(result.get(p, False), pick) for p, pick in picks.items()})
+    return result
 
 
 def difference_by_leaf(left: Picks, right: Picks) -> Picks:

@@ -14,6 +14,7 @@ from treefreeze._errors import SelectionError, quoted
 from treefreeze._regions.picks import Draft
 from treefreeze._specs.elements import mask
 from treefreeze._specs.locators import At, Path, path
+from treefreeze._specs.order import Index
 from treefreeze._specs.predicates import leaf
 from treefreeze._specs.spec import Constant, Query, Spec
 from treefreeze._tree.flatten import children, key_value
@@ -57,14 +58,23 @@ class Prefix(Spec):
                     ) from None
             yield entry, node
 
-    def _pick(self, query: Query) -> list[Draft]:
-        picks: list[Draft] = [False] * len(query.positions)
+    def _parts(self, query: Query) -> Iterator[tuple[Spec, slice, Query]]:
+        """Each spec, with its share of `query.positions` and the question about those."""
         for entry, node in self._pair_with(query.scope or query.outline.root):
             if isinstance(entry, Spec):
                 start = bisect.bisect_left(query.positions, node.start)
                 stop = bisect.bisect_left(query.positions, node.stop)
-                picks[start:stop] = entry._pick(query.about(query.positions[start:stop], node))
+                yield entry, slice(start, stop), query.about(query.positions[start:stop], node)
+
+    def _pick(self, query: Query) -> list[Draft]:
+        picks: list[Draft] = [False] * len(query.positions)
+        for spec, share, question in self._parts(query):
+            picks[share] = spec._pick(question)
         return picks
+
+    def _indices(self, query: Query) -> Iterator[tuple[int, Index]]:
+        for spec, _, question in self._parts(query):
+            yield from spec._indices(question)
 
     def _terms(self, positive: bool = True) -> Iterator[tuple[Spec, bool]]:
         for entry in self.entries:

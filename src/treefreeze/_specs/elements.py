@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike
 from treefreeze._errors import SelectionError, quoted
 from treefreeze._regions.grid import Grid
 from treefreeze._regions.picks import Draft
+from treefreeze._specs.order import Index, may_reorder
 from treefreeze._specs.predicates import call_on
 from treefreeze._specs.spec import Query, Spec, display_name
 from treefreeze._tree.flatten import flatten
@@ -51,7 +52,7 @@ class _Elements(Spec):
 
     @functools.cached_property
     def _identity(self) -> Any:
-        return _hashable(self.source)
+        return hashable(self.source)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._identity == other._identity  # pyright: ignore
@@ -60,9 +61,9 @@ class _Elements(Spec):
         return hash(self._identity)
 
 
-def _hashable(value: Any) -> Any:
+def hashable(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_hashable, value))
+        return tuple(map(hashable, value))
     if isinstance(value, slice):
         return slice, value.start, value.stop, value.step
     if isinstance(value, np.ndarray):
@@ -83,6 +84,14 @@ class _ByIndex(_Elements):
             return Grid.from_index(shape, self.source)
         except (IndexError, TypeError, ValueError) as error:
             raise _DoesNotApply(str(error).rstrip(". ")) from None
+
+    @property
+    def _has_order(self) -> bool:
+        return any(map(may_reorder, self.source))
+
+    def _indices(self, query: Query) -> Iterator[tuple[int, Index]]:
+        if self._has_order:
+            yield from ((position, Index(self.source)) for position in query.positions)
 
     def __repr__(self) -> str:
         return f"index[{', '.join(map(_show_index, self.source)) or '()'}]"
@@ -125,8 +134,8 @@ def _index_item(item: Any) -> Any:
 index: Final[Indexer] = Indexer()
 """Select elements of arrays by NumPy indexing: `index[-8:]`, `index[:, [0, 3]]`.
 
-Each element counts once, in ascending order. An integer out of range raises `SelectionError`;
-slices stop at the array's edge, as in NumPy.
+Each element counts once, in ascending order; only `tied` and `derived` take them in NumPy's. An
+integer out of range raises `SelectionError`; slices stop at the array's edge, as in NumPy.
 """
 
 

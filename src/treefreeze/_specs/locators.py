@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import UnionType
 from typing import Any
 
@@ -46,12 +46,15 @@ class Locator(Spec):
                 raise self._no_match(repr(single), self._advice(target, query), query)
             yield single, query.memo[key]
 
-    def _pick(self, query: Query) -> list[Draft]:
+    def _candidates(self, query: Query) -> Collection[int]:
         if id(self) not in query.memo:
             # To name a shared parameter by one of its names is to name it by all.
             reached = (p for _, positions in self._reach(query) for p in positions)
             query.memo[id(self)] = {query.aliases.get(p, p) for p in reached}
-        found = query.memo[id(self)]
+        return query.memo[id(self)]
+
+    def _pick(self, query: Query) -> list[Draft]:
+        found = self._candidates(query)
         return [query.aliases.get(p, p) in found for p in query.positions]
 
     def _no_match(self, what: str, advice: str, query: Query) -> SelectionError:

@@ -60,12 +60,16 @@ def resolve(
 
 
 def _answer(spec: Spec, query: Query) -> list[TracedPick]:
+    """What a spec selects of each leaf in the query, which has all places of a shared one."""
     drafts = spec._pick(query)
-    for alias, first in query.aliases.items():
-        drafts[first] = both(drafts[first], drafts[alias])
-    for alias, first in query.aliases.items():
-        drafts[alias] = drafts[first]
-    return _to_regions(query.outline, drafts)
+    if query.aliases:
+        own = {position: k for k, position in enumerate(query.positions)}
+        pairs = [(k, own[query.aliases[p]]) for p, k in own.items() if p in query.aliases]
+        for alias, first in pairs:
+            drafts[first] = both(drafts[first], drafts[alias])
+        for alias, first in pairs:
+            drafts[alias] = drafts[first]
+    return _to_regions(query, drafts)
 
 
 def resolve_trainable(
@@ -106,14 +110,22 @@ def trainable_picks(
     return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
 
 
-def check_reach(outline: Outline, spec: Spec) -> None:
-    """Refuse a spec with a pattern that reaches no parameter."""
-    _check_patterns_reach_parameters(spec, Query(outline, range(len(outline.leaves))), "")
+def reached_picks(query: Query, spec: Spec) -> Picks:
+    """Like `trainable_picks`, for a rule's spec. It asks only about the leaves that it must, since
+    a model may have as many rules as leaves."""
+    _check_patterns_reach_parameters(spec, query, "")
+    if (candidates := spec._candidates(query)) is not None:
+        query = query.about(query.with_aliases(candidates))
+    picks = concrete(query.outline, _answer(is_parameter & spec, query), query.positions)
+    pairs = zip(query.positions, picks, strict=True)
+    return {p: pick for p, pick in pairs if pick is not False and p not in query.aliases}
 
 
-def concrete(outline: Outline, picks: Sequence[Any]) -> list[Pick]:
+def concrete(
+    outline: Outline, picks: Sequence[Any], positions: Sequence[int] | None = None
+) -> list[Pick]:
     """The same picks, after checking that none is a traced mask."""
-    for position, pick in enumerate(picks):
+    for position, pick in zip(positions or range(len(picks)), picks, strict=True):
         if not isinstance(pick, bool) and is_traced(pick):
             raise SelectionError(
                 f"The mask for {quoted(outline.names[position])} is traced, so the number of "
@@ -132,12 +144,12 @@ def outline_for(tree: PyTree, spec: Spec, is_leaf: IsLeaf) -> Outline:
     return Outline(tree, lambda value: id(value) not in opened and is_leaf(value))
 
 
-def _to_regions(outline: Outline, drafts: list[Draft]) -> list[TracedPick]:
+def _to_regions(query: Query, drafts: list[Draft]) -> list[TracedPick]:
     picks: list[TracedPick] = []
     try:
         picks.extend(draft if type(draft) is bool else to_region(draft) for draft in drafts)
     except OverflowError as error:
-        name = quoted(outline.names[len(picks)])
+        name = quoted(query.outline.names[query.positions[len(picks)]])
         raise SelectionError(f"Cannot select elements of {name}: {error}.") from None
     return picks
 
@@ -176,7 +188,7 @@ def _why_nothing(trainable: Spec, frozen: Spec, query: Query) -> str:
         return f"this {kind} has no leaves."
     if Role.PARAMETER not in found:
         return f"this {kind} has no parameters: {_explain_leaves(query.positions, query)}"
-    picks = _to_regions(outline, (is_parameter & trainable)._pick(query))
+    picks = _to_regions(query, (is_parameter & trainable)._pick(query))
     if any(pick is not False for pick in picks):
         return f"frozen={frozen!r} covers all that trainable={trainable!r} selects. Freeze less."
     parameters = [quoted(outline.names[p]) for p in query.positions if found[p] is Role.PARAMETER]

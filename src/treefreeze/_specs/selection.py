@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treefreeze._errors import SelectionError, listed, printable, quoted, quoted_list
@@ -51,48 +51,11 @@ class Selection(Spec):
         return [picks[position - root.start] for position in query.positions]
 
     def _align(self, root: Node, *, skip_new: bool = False) -> tuple[list[Pick], list[str]]:
-        """The pick for each leaf under `root`, and the selected names at which it has a hole.
-
-        Gradients and halves are the selection's tree with some leaves or subtrees set to `None`.
-        With `skip_new`, the selection's tree may itself have had holes, for all but float arrays.
-        """
-        ends = [
-            (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
-            for node in root.walk()
-            if _is_hole(node) or node.children is None
-        ]
-        # By its name alone, a hole at "a" would also stand for a neighbour called "a.b".
-        absent = collections.Counter(self._names)
-        absent.subtract(name for name, node in ends if not _is_hole(node))
-        picks: list[Pick] = []
-        holes: list[str] = []
-        own = 0  # the first of this selection's leaves that is not yet accounted for
-        for name, node in ends:
-            if _is_hole(node):
-                while own < len(self._names) and _is_at_or_under(missing := self._names[own], name):
-                    if absent[missing] <= 0:
-                        break
-                    absent[missing] -= 1
-                    if self._picks[own] is not False:
-                        holes.append(missing)
-                    own += 1
-                picks += [False] * len(node.positions)
-            elif skip_new and absent[name] < 0 and not is_inexact_array(node.value):
-                picks.append(False)
-            else:
-                self._check_leaf(own, name, node.value)
-                picks.append(self._picks[own])
-                own += 1
-        if own < len(self._names):
-            raise _another_tree(f"this one lacks {quoted_list(self._names[own:])}")
-        return picks, holes
-
-    def _check_leaf(self, own: int, name: str, leaf: Any) -> None:
-        if own == len(self._names) or self._names[own] != name:
-            had = quoted(self._names[own]) if own < len(self._names) else "nothing"
-            raise _another_tree(f"this one has {quoted(name)} where that had {had}")
-        if self._shapes[own] != (shape := shape_of(leaf)):
-            raise _another_tree(f"{quoted(name)} had shape {self._shapes[own]} and has {shape}")
+        """The pick for each leaf under `root`, and the selected names at which it has a hole."""
+        places = places_in(root, self._names, self._shapes, skip_new=skip_new)
+        missing = sorted(set(range(len(self._names))).difference(places))
+        holes = [self._names[own] for own in missing if self._picks[own] is not False]
+        return [own is not None and self._picks[own] for own in places], holes
 
     @functools.cached_property
     def _identity(self) -> Any:
@@ -126,6 +89,45 @@ def picked_size(shape: Shape | None, pick: Pick) -> int:
     if isinstance(pick, Region):
         return pick.size
     return size_of(shape) if pick else 0
+
+
+def places_in(
+    root: Node, names: Sequence[str], shapes: Sequence[Shape | None], *, skip_new: bool = False
+) -> list[int | None]:
+    """For each leaf under `root`, its position in the tree that had these names and shapes.
+
+    Gradients and halves are that tree with some leaves or subtrees set to `None`. With
+    `skip_new`, that tree may itself have had holes, for all but float arrays.
+    """
+    ends = [
+        (node.name.removeprefix(root.name).removeprefix(".") if root.name else node.name, node)
+        for node in root.walk()
+        if _is_hole(node) or node.children is None
+    ]
+    # By its name alone, a hole at "a" would also stand for a neighbour called "a.b".
+    absent = collections.Counter(names)
+    absent.subtract(name for name, node in ends if not _is_hole(node))
+    places: list[int | None] = []
+    own = 0  # the first of that tree's leaves that is not yet accounted for
+    for name, node in ends:
+        if _is_hole(node):
+            while own < len(names) and _is_at_or_under(names[own], name) and absent[names[own]] > 0:
+                absent[names[own]] -= 1
+                own += 1
+            places += [None] * len(node.positions)
+        elif skip_new and absent[name] < 0 and not is_inexact_array(node.value):
+            places.append(None)
+        elif own == len(names) or names[own] != name:
+            had = quoted(names[own]) if own < len(names) else "nothing"
+            raise _another_tree(f"this one has {quoted(name)} where that had {had}")
+        elif shapes[own] != (shape := shape_of(node.value)):
+            raise _another_tree(f"{quoted(name)} had shape {shapes[own]} and has {shape}")
+        else:
+            places.append(own)
+            own += 1
+    if own < len(names):
+        raise _another_tree(f"this one lacks {quoted_list(names[own:])}")
+    return places
 
 
 def _is_hole(node: Node) -> bool:

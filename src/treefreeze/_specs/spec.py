@@ -1,13 +1,15 @@
 """The base of all specs, and their algebra."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from treefreeze._regions.picks import Draft, both, either, negate
+from treefreeze._specs.order import Index
 from treefreeze._tree.outline import Node, Outline
 
 
@@ -31,6 +33,15 @@ class Query:
 
     def about(self, positions: Sequence[int], scope: Node | None = None) -> "Query":
         return Query(self.outline, positions, scope or self.scope, self.aliases, self.memo)
+
+    def with_aliases(self, positions: Iterable[int]) -> list[int]:
+        """These positions and all others of the same parameters, in order."""
+        if "aliases" not in self.memo:
+            self.memo["aliases"] = {}
+            for alias, first in self.aliases.items():
+                self.memo["aliases"].setdefault(first, []).append(alias)
+        firsts = {self.aliases.get(p, p) for p in positions}
+        return sorted(firsts.union(*(self.memo["aliases"].get(p, ()) for p in firsts)))
 
 
 class Spec(abc.ABC):
@@ -60,6 +71,19 @@ class Spec(abc.ABC):
     def _terms(self, positive: bool = True) -> "Iterator[tuple[Spec, bool]]":
         """The simple specs in this one, each with whether it adds to the result or takes away."""
         yield self, positive
+
+    def _candidates(self, query: Query) -> Collection[int] | None:
+        """Positions outside which it selects nothing, if it knows them without asking each leaf."""
+        return None
+
+    @property
+    def _has_order(self) -> bool:
+        """Whether this simple spec has anything to say in `_indices`."""
+        return False
+
+    def _indices(self, query: Query) -> Iterator[tuple[int, Index]]:
+        """Each `index[...]` that may order a leaf in `query.positions`, which it all selects."""
+        return iter(())
 
     def __and__(self, other: Any) -> "Spec":
         return _And.of(self, self._coerce(other))
@@ -146,6 +170,20 @@ class _Or(_Chain):
             picks = list(map(either, picks, spec._pick(query)))
         return picks
 
+    def _candidates(self, query: Query) -> Collection[int] | None:
+        found: list[Any] = [spec._candidates(query) for spec in self.specs]
+        return None if None in found else set().union(*found)
+
+    def _indices(self, query: Query) -> Iterator[tuple[int, Index]]:
+        reached = [
+            [p for p, x in zip(query.positions, spec._pick(query), strict=True) if x is not False]
+            for spec in self.specs
+        ]
+        counts = collections.Counter(position for own in reached for position in own)
+        for spec, own in zip(self.specs, reached, strict=True):
+            for position, index in spec._indices(query.about(own)):
+                yield position, index._replace(is_joined=True) if counts[position] > 1 else index
+
 
 class _And(_Chain):
     symbol = "&"
@@ -160,6 +198,14 @@ class _And(_Chain):
             for k, answer in zip(chosen, answers, strict=True):
                 picks[k] = both(picks[k], answer)
         return picks
+
+    def _candidates(self, query: Query) -> Collection[int] | None:
+        found = (spec._candidates(query) for spec in self._operands())
+        return min((own for own in found if own is not None), key=len, default=None)
+
+    def _indices(self, query: Query) -> Iterator[tuple[int, Index]]:
+        for spec in self._operands():
+            yield from spec._indices(query)
 
 
 class _Minus(_And):

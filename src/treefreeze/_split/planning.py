@@ -27,7 +27,7 @@ from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.reach import Reach, reach
 from treefreeze._specs.resolve import trainable_picks
 from treefreeze._specs.selection import selection_of
-from treefreeze._specs.spec import named_and_excluded
+from treefreeze._specs.spec import Query, named_and_excluded
 from treefreeze._split.layout import Layout, SplitSelection, TrainedLeaf
 from treefreeze._split.limits import with_limits
 from treefreeze._tree.leaves import dtype_of, is_number
@@ -49,11 +49,12 @@ def plan(
     `allow_empty` lets nothing train, as a report must. When `reselecting`, an adapter may reach
     nothing that trains.
     """
-    reaches = [_reaches(outline, rule) for rule in rules]
+    query = Query(outline, range(len(outline.leaves)), aliases=outline.aliases)
+    reaches = [_reaches(query, rule) for rule in rules]
     resolved = [rule._resolved(own) for rule, own in zip(rules, reaches, strict=True)]
     governed = [governed_by(rule, outline.shapes) for rule in resolved]
     tied = [(x, own) for x, own in zip(rules, reaches, strict=True) if isinstance(x, TiedRule)]
-    ties = Ties(tied, outline.names, outline.shapes)
+    ties = Ties(tied, outline.shapes)
     computed = {i: governed[i] for i, rule in enumerate(rules) if rule._computes}
     if tied or computed:
         trained, computing = _select(outline, trainable, frozen, ties, computed, allow_empty)
@@ -103,9 +104,9 @@ def _layout(
     return Layout(blank, kept, trained, derivations, rules, masters, numbers)
 
 
-def _reaches(outline: Outline, rule: Rule) -> tuple[Reach, ...]:
+def _reaches(query: Query, rule: Rule) -> tuple[Reach, ...]:
     try:
-        return tuple(reach(outline, spec) for spec in rule._specs)
+        return tuple(reach(query, spec) for spec in rule._specs)
     except SelectionError as error:
         raise SelectionError(f"In {rule._kind}: {error}") from None
 
@@ -125,9 +126,7 @@ def _select(
 
     trainable_picks(outline, trainable, False, allow_empty=allow_empty)
     named, excluded = named_and_excluded(as_spec(trainable))
-    offered, following = ties.closure(resolve(named)), {}
-    for picks in computed.values():
-        following = union_by_leaf(following, picks)
+    offered, following = ties.closure(resolve(named)), union_by_leaf(*computed.values())
     for term, is_added in named._terms():
         if is_added and isinstance(term, SplitSelection):
             following = difference_by_leaf(following, term.held)
