@@ -292,6 +292,8 @@ class Ties:
                 has_tie = np.isin(numbers, elements)
                 numbers[has_tie] = firsts[np.searchsorted(elements, numbers[has_tie])]
                 sources = tuple(p for p, _ in self._by_leaf(np.sort(numbers)))
+                if not all(source in free for source in sources):
+                    continue  # Another rule computes that leaf, which `TiedRule._plan` refuses.
                 index = np.searchsorted(np.concatenate([free[p] for p in sources]), numbers)
                 index = index.reshape(packed_shape(pick, self._shapes[position]))
                 with jax.ensure_compile_time_eval():
