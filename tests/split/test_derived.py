@@ -202,7 +202,11 @@ SELF = r'for "{}" depends on elements of "{}"'
         ),
         (lambda: tfz.derived("w", lambda m: jnp.ones(9)), r'(?s)\(9,\) for "w".*\(3, 3\)'),
         (lambda: tfz.derived(at("w", np.s_[1:]), lambda m: jnp.ones(2)), r'(?s)"w".*\(2, 3\)'),
-        (lambda: tfz.derived(at("w", [0, 0, 1], [1, 2, 2]), lambda m: jnp.ones(3)), '"w".*a row'),
+        (
+            lambda: tfz.derived(at("w", [0, 0, 1], [1, 2, 2]), lambda m: jnp.ones(3)),
+            '"w".*whole leaf',
+        ),
+        (lambda: tfz.derived(at("w", np.s_[::-1]), lambda m: jnp.eye(3)), '"w".*whole leaf'),
         (lambda: tfz.derived("a", lambda m: None), 'gave None for "a"'),
         (lambda: tfz.derived("a", lambda m: 1j * m["b"]), '"a".*real if the leaf is'),
         (lambda: tfz.derived("a", lambda m: m["c"]), '"a".*KeyError'),

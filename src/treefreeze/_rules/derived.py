@@ -16,6 +16,7 @@ from treefreeze._regions.picks import (
     Pick,
     Picks,
     as_argument,
+    fingerprint,
     flat_indices,
     intersection,
     packed_shape,
@@ -26,6 +27,7 @@ from treefreeze._regions.region import Block, Region
 from treefreeze._rules.dependence import ModelFunction
 from treefreeze._rules.rule import Plan, Rule, failure
 from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.order import squeezed
 from treefreeze._specs.reach import Reach
 from treefreeze._tree.leaves import (
     broadcasts,
@@ -177,34 +179,33 @@ class DerivedRule(Rule):
     def _reading(self, derivation: Derivation, reach: Reach, found: Shape, name: str) -> Derivation:
         """The derivation, once it knows what the elements of a result of this shape stand for."""
         shape, selected = derivation.shape, reach.picks[derivation.position]
-        packed, order = packed_shape(selected, shape), reach.order(derivation.position)
+        fits_leaf, packed = broadcasts(found, shape), packed_shape(selected, shape)
+        order = reach.order(derivation.position) if found else None
         cut = selected.cut_axes if isinstance(selected, Block) else []
         indexed = tuple(n for axis, n in enumerate(packed) if n != 1 or axis not in cut)
-        shapes = [indexed, packed] if order is None else [order.shape]
-        if order is not None and order.squeeze().shape == tuple(n for n in packed if n != 1):
-            shapes.append(packed)
-        fits_leaf = broadcasts(found, shape)
-        if found == shape or (fits_leaf and found not in shapes[: 2 if cut else 1]):
+        own = indexed if order is None else order.shape
+        if fits_leaf and (found != own or (order is None and selected is True)):
             return derivation
-        if found not in shapes:
-            block = (
-                "" if selected is True else f", or has the selected elements' shape, {shapes[0]}"
-            )
+        subject = f"The function of {self!r} gave an array of shape {found} for {name}"
+        if found != own and (selected is True or squeezed(found) != squeezed(own)):
+            block = "" if selected is True else f", or has the selected elements' shape, {own}"
             raise ValueError(
-                f"The function of {self!r} gave an array of shape {found} for {name}.\n  Return "
-                f"one that broadcasts to the leaf's shape, {shape}{block}."
+                f"{subject}.\n  Return one that broadcasts to the leaf's shape, {shape}{block}."
             )
-        if order is None and cut and np.prod(packed) == getattr(derivation.pick, "size", None):
+        if order is None and cut and fingerprint(selected) == fingerprint(derivation.pick):
             return derivation._replace(broadcasts=False)
         numbers = flat_indices(selected, shape) if order is None else order.ravel()
         wanted, ascending = flat_indices(derivation.pick, shape), np.argsort(numbers, kind="stable")
         places = ascending[np.searchsorted(numbers[ascending], wanted, side="right") - 1]
-        if fits_leaf and not cut and np.any(places != wanted % math.prod(found)):
-            raise ValueError(
-                f"The function of {self!r} gave an array of shape {found} for {name}, which could "
-                "be the selected elements, or a row to broadcast.\n  Return an array of the leaf's "
-                f"shape, {shape}, as `leaf.at[...].set(values)` or `jnp.broadcast_to` gives."
-            )
+        # Nobody broadcasts a column's values along a row to keep just one, so a block is clear.
+        if fits_leaf and (found == shape or not cut):
+            spread = np.broadcast_to(np.arange(math.prod(found)).reshape(found), shape)
+            if np.any(places != spread[np.unravel_index(wanted, shape)]):
+                raise ValueError(
+                    f"{subject}, which could be the selected elements in their order, or stand for "
+                    f"the whole leaf.\n  Return an array of the leaf's shape, {shape}, as "
+                    "`leaf.at[...].set(values)` gives, and select by a mask or an ascending index."
+                )
         with jax.ensure_compile_time_eval():
             return derivation._replace(broadcasts=False, places=jnp.asarray(places))
 
