@@ -46,7 +46,8 @@ SIGNATURES = {
     "leaf": "(predicate)",
     "load_peft": "(folder, model, *, rename=None)",
     "load": (
-        "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None)"
+        "(file, like=<omitted>, *, strict=True, require=False, only=True, cast=False, rename=None, "
+        "rest=None)"
     ),
     "mask": "(m)",
     "nan_safe": "(fun=None, *, has_aux=False, subgradient=False)",
@@ -56,7 +57,7 @@ SIGNATURES = {
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
     "save_peft": "(folder, params, rest, *, prefix='', embeddings=False, rename=None)",
-    "save": "(file, tree, spec=is_array_like, *, metadata=None)",
+    "save": "(file, tree, spec=is_array_like, *, metadata=None, rest=None)",
     "select": "(tree, spec)",
     "soft_add": (
         "(array, index, value, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"

@@ -288,6 +288,15 @@ def damaged(file: File, reason: str) -> ValueError:
     )
 
 
+@contextlib.contextmanager
+def reading(file: File, record: str) -> Iterator[None]:
+    """Blame the file for what goes wrong while a record in its metadata is taken apart."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(file, f"its {record} is malformed ({error})") from None
+
+
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)

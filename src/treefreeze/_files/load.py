@@ -9,13 +9,15 @@ from typing import Any, TypeVar, overload
 import jax
 
 from treefreeze._errors import listed, quoted, quoted_list, warn
-from treefreeze._files import archive, names, tensors
+from treefreeze._files import archive, names, splits, tensors
 from treefreeze._files.filling import PendingRead, Reads, fill
 from treefreeze._files.sources import Source, Stored
 from treefreeze._regions.picks import Draft, Pick, both, either, negate, to_region
 from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import concrete, resolve
+from treefreeze._split.layout import Layout
+from treefreeze._split.split import Rest, layout_of
 from treefreeze._tree import leaves
 from treefreeze._tree.containers import is_mutable_leaf
 from treefreeze._tree.outline import Outline, Role, remedies, segments
@@ -51,6 +53,7 @@ def load(
     only: SpecLike = True,
     cast: bool = False,
     rename: _Rename | None = None,
+    rest: Rest | None = None,
 ) -> _Tree: ...
 def load(
     file: archive.File,
@@ -61,6 +64,7 @@ def load(
     only: SpecLike = True,
     cast: bool = False,
     rename: Any = None,
+    rest: Any = None,
 ) -> Any:
     """Read a safetensors checkpoint, into a tree by name or as a flat dict.
 
@@ -79,6 +83,8 @@ def load(
             another size. Without `like` it is over the flat dict, and the rest is left out.
         cast: Whether to convert stored floats to the floating dtypes of `like`.
         rename: A function from each stored name to its leaf's name, or to `None` to skip it.
+        rest: The `rest` of a split, if `like` is its `params`. It is for a file that was saved
+            with one, and must have the same selection and rules. Keys and bounds may differ.
 
     Returns:
         `like` with the stored values put in. Each leaf stays a NumPy array, a Python number, or a
@@ -101,10 +107,13 @@ def load(
         ValueError: "head.safetensors" does not fit this dict:
           Required, but not in the file: "body".
     """
+    layout = None if rest is None else _layout_for(like, rest, rename)
     with Source(file) as source:
         stored_as = names.renamed(source.names, rename)
         is_flat = like is _Default.OMITTED
-        if is_flat:
+        if not is_flat:
+            splits.check(file, source.metadata, layout)
+        else:
             like = {name: _blank(source[stored]) for name, stored in stored_as.items()}
         outline = Outline(like)
         picks = concrete(outline, resolve(outline, only, outline.aliases))
@@ -143,6 +152,19 @@ def load(
     if is_flat:
         return {outline.names[position]: result[position] for position in sorted(reads)}
     return outline.unflatten(result)
+
+
+def _layout_for(params: Any, rest: object, rename: object) -> Layout:
+    layout = layout_of(rest)
+    if params is _Default.OMITTED:
+        raise TypeError("With `rest`, pass its `params` too: load(file, params, rest=rest).")
+    if rename is not None:
+        raise TypeError(
+            "`rename` cannot go with `rest`: the file's split is checked by name. To move its "
+            "arrays to other names, take them from the flat dict that load(file) gives."
+        )
+    layout.arrays_of(params)
+    return layout
 
 
 def _blank(stored: Stored) -> Any:

@@ -1,8 +1,10 @@
 """Regions in a file: a JSON record that refers to tensors of indices."""
 
 import math
+import zlib
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Integer
 
@@ -47,6 +49,15 @@ def restore_region(record: object, entries: dict[str, Any]) -> Region:
             )
             return Block(tuple(shape), tuple(lines))
     raise ValueError("the record of its indices is malformed")
+
+
+def checksum_of(pick: bool | Region) -> str:
+    """A CRC of which elements of a leaf are picked. Files are compared by it: never change it."""
+    crc = zlib.crc32(repr(list(pick.cut_axes) if isinstance(pick, Block) else []).encode())
+    for indices in jax.tree.leaves(pick) if isinstance(pick, Region) else ():
+        crc = zlib.crc32(np.asarray([len(indices)], "<i8").tobytes(), crc)
+        crc = zlib.crc32(np.asarray(indices, "<i8").tobytes(), crc)
+    return f"{crc:08x}"
 
 
 def index_names(record: object) -> list[str]:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from treefreeze._errors import listed, quoted, warn
-from treefreeze._files import archive, tensors
+from treefreeze._errors import listed, quoted, quoted_list, warn
+from treefreeze._files import archive, splits, tensors
 from treefreeze._files.archive import PARTS, TIES
 from treefreeze._files.names import file_names
 from treefreeze._files.regions import store_region
@@ -14,6 +14,7 @@ from treefreeze._regions.region import Region
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.predicates import is_array_like
 from treefreeze._specs.resolve import concrete, resolve
+from treefreeze._split.split import Rest, altered_in, layout_of
 from treefreeze._tree import leaves
 from treefreeze._tree.containers import is_mutable_leaf
 from treefreeze._tree.outline import Outline, Role, remedies
@@ -26,6 +27,7 @@ def save(
     spec: SpecLike = is_array_like,
     *,
     metadata: Mapping[str, Any] | None = None,
+    rest: Rest | Any = None,
 ) -> None:
     """Write the selected part of a tree to a safetensors file, by name.
 
@@ -40,12 +42,15 @@ def save(
         spec: A spec for what to save, such as a trainer's `selection`. By default, every number.
         metadata: Strings to put in the file's header, by key. They add to `{"format": "pt"}`,
             which Hugging Face's readers ask for, or override it. No key may start `treefreeze.`.
+        rest: The `rest` of a split, if `tree` is its `params`. The file then records the selection
+            and the rules, and loads only with a `rest` that has the same.
 
     Returns:
         Nothing. `load` reads the file, into a like tree or as a flat dict.
 
     Raises:
         SelectionError: The spec does not fit the tree.
+        ValueError: `tree` is not the `params` of `rest`.
         OSError: The file cannot be written.
 
     Examples:
@@ -57,6 +62,8 @@ def save(
     """
     metadata = {} if metadata is None else metadata
     _check_metadata(metadata)
+    if rest is not None:
+        layout_of(rest).arrays_of(tree)
     outline = Outline(tree)
     picks = concrete(outline, resolve(outline, spec))
     _check_for_hidden_arrays(outline, None if spec is is_array_like else picks)
@@ -74,7 +81,16 @@ def save(
         else:
             entries[name] = leaf
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
+    if rest is not None:
+        metadata = {**metadata, **splits.metadata_of(layout_of(rest))}
     archive.write(file, entries, {**metadata, PARTS: json.dumps(parts), TIES: json.dumps(ties)})
+    if rest is not None and (lost := altered_in(rest)):
+        warn(
+            f"Earlier in this run, as before a `reselect`, {quoted_list(lost)} was trained or "
+            "replaced in ways that `params` does not hold. The file lacks that, so on the first "
+            "model it may not give `trainer.model`. To keep it, `save` that model, or call "
+            "trainer.save(file, whole=False)."
+        )
 
 
 def _check_metadata(metadata: object) -> None:

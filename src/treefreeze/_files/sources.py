@@ -43,6 +43,7 @@ class Source(contextlib.ExitStack):
         super().__init__()
         path = archive.as_path(file)
         self._path = _checkpoint_in(path) if path.is_dir() else path
+        self.metadata: dict[str, str] = {}  # of the files that have been opened
         self._opened: dict[Path, dict[str, Stored]] = {}
         if self._path.suffix.lower() == ".json":
             self._shards = _read_index(self._path)
@@ -64,6 +65,7 @@ class Source(contextlib.ExitStack):
             with contextlib.ExitStack() as on_error:
                 file = on_error.enter_context(contextlib.closing(archive.Archive(path)))
                 self._opened[path] = _leaves(file)
+                self.metadata.update(file.metadata)
                 self.push(on_error.pop_all())
         return self._opened[path]
 

@@ -101,7 +101,8 @@ def misfit_of_maps(layout: Layout, arrays: Sequence[Operand], leaves: Sequence[A
             for x in (values[leaf.position], take(leaf.pick, leaves[leaf.position]))
         )
         tolerance = max(1e-4, 2 * float(jnp.finfo(leaf.dtype).eps))
-        if not np.allclose(found, wanted, tolerance, tolerance * abs(wanted).max(initial=0), True):
+        largest = abs(wanted).max(initial=0, where=np.isfinite(wanted))
+        if not np.allclose(found, wanted, tolerance, tolerance * largest, True):
             return layout.names[leaf.position]
     return None
 

@@ -1,10 +1,9 @@
 """A whole training run in one file. `docs/checkpoints.md` has the format."""
 
-import contextlib
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from treefreeze._errors import listed, quoted, quoted_list
-from treefreeze._files import archive
+from treefreeze._files import archive, probes, splits
 from treefreeze._files.archive import PARTS
 from treefreeze._files.filling import PendingRead, Reads, fill, misfit, place
 from treefreeze._files.names import current_names, file_names
@@ -154,7 +153,8 @@ def writer(train_state: TrainState, whole: bool) -> Callable[[archive.File], Non
             for i, (members, lags) in enumerate(train_state.cohorts)
         ],
         "optimizer": compat.describe_optimizer(train_state.optimizer, train_state.opt_state),
-        **fingerprints.describe_rules(layout),
+        **splits.describe_rules(layout),
+        "probes": probes.record(layout),
         "omitted": omitted,
     }
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
@@ -219,7 +219,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
         )
     record = archive.json_object(file, metadata, _RECORD)
     current = own.layout.unflatten(plain_leaves(own.layout, own.arrays, merge=False))
-    with _reading(file):
+    with archive.reading(file, "record of the run"):
         parts = archive.json_object(file, metadata, PARTS)
         regions = {name: restore_region(part, entries) for name, part in parts.items()}
         omitted, weak = dict(record.get("omitted", {})), set(record.get("weak", []))
@@ -227,7 +227,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
     saved = _Entries(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
     outline = Outline(saved.filled("model", current))
     state = saved.filled("state", own.state)
-    with _reading(file):
+    with archive.reading(file, "record of the run"):
         selected = _picks(record["selection"], outline, entries)
         cohorts = tuple(
             Cohort(
@@ -238,6 +238,7 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
         steps, skipped = int(record["steps"]), int(record.get("skipped", 0))
     selection = selection_under(outline, selected, own.layout.rules)
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
+    fingerprints.check_functions(file, record, layout)
     arrays = _arrays(saved, layout, outline)
     changes = map(differing, Outline(current).leaves, outline.leaves)
     altered = union_by_leaf(own.altered_so_far(), dict(enumerate(changes)))
@@ -246,14 +247,6 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
     opt_state = saved.filled("optimizer", new.opt_state)
     fingerprints.check_optimizer(file, record.get("optimizer"), own.optimizer, opt_state)
     return dataclasses.replace(new, opt_state=opt_state, cohorts=cohorts)
-
-
-@contextlib.contextmanager
-def _reading(file: archive.File) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise archive.damaged(file, f"its record of the run is malformed ({error})") from None
 
 
 def _with_whole_leaves(
