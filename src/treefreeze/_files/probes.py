@@ -116,7 +116,7 @@ def _samples(size: int) -> np.ndarray:
 
 def _summary(values: np.ndarray) -> np.ndarray:
     """A few of the values, and three weighted sums of them all."""
-    weights = _uniform("weights", (len(values) + 2,), -1, 1)
+    weights = _uniform("weights", (len(values) + 2,), -1.0, 1.0)
     sums = [weights[i : i + len(values)] @ values for i in range(3)]
     return np.array([*values[_samples(len(values))], *sums])
 
