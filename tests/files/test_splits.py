@@ -89,7 +89,7 @@ def test_the_same_meaning_loads_on_another_base(case, file):
     tfz.save(file, saved := jax.tree.map(lambda x: x + 0.001, params), rest=rest)
     other = {"added": jnp.ones(2), **make_model(0.5, jnp.bfloat16)}
     params, rest = tfz.split(other, **ALIKE[case][1])
-    assert_same_bits(tfz.load(file, params, rest=rest, require=True), saved)
+    assert_same_bits(tfz.load(file, params, rest=rest, require=True), {"added": None, **saved})
 
 
 def test_rest_goes_with_params_and_on_both_sides(file):

@@ -28,7 +28,8 @@ from treefreeze._split.layout import Layout
 from treefreeze._tree.leaves import at_least_float32, is_array, is_key, on_host, size_of
 from treefreeze._types import Shape
 
-_RANGES = (0.1, 0.9), (-3.0, 3.0)  # Most functions are defined on the first.
+# Most functions are defined on the first. The other two give each input both signs.
+_RANGES = (0.1, 0.9), (-3.0, 3.0), (3.0, -3.0)
 _SMALL, _LARGE = 2**12, 2**20  # elements
 
 # Gives an input, from a name to seed it by, its shape and its dtype.
@@ -124,7 +125,7 @@ def _summary(values: np.ndarray) -> np.ndarray:
 def _uniform(name: str, shape: Shape, low: float, high: float) -> np.ndarray:
     # NumPy promises never to change the numbers of `RandomState`, unlike those of `Generator`.
     seed = zlib.crc32(name.encode(errors="backslashreplace"))
-    return np.asarray(np.random.RandomState(seed).uniform(low, high, shape))
+    return np.asarray(low + (high - low) * np.random.RandomState(seed).random_sample(shape))
 
 
 def _results(
