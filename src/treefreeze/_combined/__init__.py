@@ -10,6 +10,7 @@ from treefreeze._combined import (  # noqa: F401 (they register)
     control,
     custom,
     elementwise,
+    joins,
     lookups,
     products,
     shapes,

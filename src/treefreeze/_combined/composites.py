@@ -13,7 +13,6 @@ from jax import lax
 from treefreeze._combined import blocks
 from treefreeze._regions.arrays import in_device_memory, in_memory_of
 from treefreeze._regions.region import Block
-from treefreeze._split.layout import TrainedLeaf
 from treefreeze._types import Operand, Operands, Shape
 
 
@@ -26,18 +25,35 @@ class LazyArray:
         in_loop: Whether it is a step's row of a stack. Were that kept for the backward pass, the
             stack would be copied, so it is read again there.
         transposes: The array that it is a transpose of, and the permutation, if it is one.
+        source: An array and a block of it, if this is known to hold those values in their order.
+        is_zero: Whether it is known to be all zeros.
     """
 
     read: Callable[[], Any]
     in_loop: bool = False
     transposes: "tuple[LazyArray, Sequence[Any]] | None" = None
+    source: tuple[Any, Block] | None = None
+    is_zero: bool = False
 
     @classmethod
     def of(cls, array: Any) -> "LazyArray":
         return cls(lambda: array)
 
     def then(self, fun: Callable[[Any], Any]) -> "LazyArray":
-        return LazyArray(lambda: fun(self.read()), self.in_loop)
+        """`fun(array)`, for a `fun` that keeps zeros zero."""
+        return LazyArray(lambda: fun(self.read()), self.in_loop, is_zero=self.is_zero)
+
+    def source_of(self, part: Block) -> tuple[Any, Block] | None:
+        """The `source` of a part of this array."""
+        if not self.source or self.source[1].packed_shape != part.shape:
+            return None
+        array, outer = self.source
+        lines = (outer.indices(axis)[part.indices(axis)] for axis in range(len(part.shape)))
+        return array, Block.of(outer.shape, lines)
+
+    def take(self, part: Block) -> "LazyArray":
+        taken = self.then(lambda array: blocks.take(part, array))
+        return dataclasses.replace(taken, source=self.source_of(part))
 
     def use(self, fun: Callable[[Any], Any]) -> Any:
         """`fun(array)`, for a `fun` that is one product. In a loop, the array is not saved."""
@@ -48,7 +64,7 @@ class LazyArray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Composite(abc.ABC):
-    """A frozen base and a trained part.
+    """A base and a trained part. The base is a frozen array, or another composite.
 
     Attributes:
         base: It has the shape and dtype of the whole.
@@ -57,7 +73,7 @@ class Composite(abc.ABC):
         leaves: The names of the leaves that a gradient would reach through it.
     """
 
-    base: LazyArray
+    base: Any
     part: Block
     arrays: tuple[Any, ...]
     leaves: frozenset[str]
@@ -66,12 +82,41 @@ class Composite(abc.ABC):
     def shape(self) -> Shape:
         return self.part.shape
 
-    @abc.abstractmethod
-    def dense(self) -> Any: ...
+    @property
+    def root(self) -> LazyArray:
+        """The frozen array at the bottom."""
+        return self.base.root if isinstance(self.base, Composite) else self.base
 
-    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
+    @property
+    def factors(self) -> Sequence[Any]:
+        return self.arrays
+
+    @property
+    def masked_axes(self) -> list[int]:
+        """The axes along which `part` must stay as it is, because the arrays do not show it."""
+        return []
+
+    @abc.abstractmethod
+    def onto(self, old: Operand, arrays: Sequence[Operand]) -> Operand:
+        """The whole, given the base and `factors` as arrays; or the same look-up in each."""
+
+    def dense(self) -> Operand:
+        array = self.root.read()
+        for level in levels(self):
+            array = level.onto(array, level.factors)
+        return array
+
+    def changed(self, base: Any, part: Block, *arrays: Any) -> Any:
         """A value of this kind from other pieces, or just the base if nothing in it trains."""
         return type(self)(base, part, arrays, self.leaves) if part.size else base
+
+    def rebuilt(self, root: Any, change: Callable[[Any, Any], Any] | None = None) -> Any:
+        """This on another root. `change(level, new_base)` makes each level anew, or declines."""
+        for level in levels(self):
+            root = change(level, root) if change else level.changed(root, level.part, *level.arrays)
+            if root is None:
+                break
+        return root
 
 
 class Patched(Composite):
@@ -81,10 +126,10 @@ class Patched(Composite):
     def values(self) -> Any:
         return self.arrays[0]
 
-    def dense(self) -> Operand:
-        return blocks.put(self.part, self.base.read(), self.values)
+    def onto(self, old: Operand, arrays: Sequence[Operand]) -> Operand:
+        return blocks.put(self.part, old, arrays[0])
 
-    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
+    def changed(self, base: Any, part: Block, *arrays: Any) -> Any:
         return arrays[0] if part.is_whole and part.size else super().changed(base, part, *arrays)
 
     def take(self, part: Block) -> Operand:
@@ -102,25 +147,66 @@ class Patched(Composite):
         return Patched(self.base, part, (self.take(part),), self.leaves)
 
 
-class Adapted(Composite):
-    """The base, plus the sum over their first axis of the product of two factors.
+class Factored(Composite):
+    """A composite of thin factors, which may stand in for the whole in any look-up.
 
-    After that axis, each factor has the base's axes, with length 1 where it does not vary. The
-    product is zero outside of `part`.
+    Each has an axis for its rank and then the base's axes, with length 1 where it does not vary.
     """
 
-    def dense(self) -> Operand:
-        return add_update(self.base.read(), multiply(*self.arrays))
-
-    def changed(self, base: LazyArray, part: Block, *arrays: Any) -> Any:
-        value = super().changed(base, part, *arrays)
+    def changed(self, base: Any, part: Block, *arrays: Any) -> Any:
+        if part.shape:
+            return super().changed(base, part, *arrays)
         # A scalar is the one operand that meets arrays of another rank.
-        return value if part.shape else value.dense()
+        return self.onto(base.read() if isinstance(base, LazyArray) else base, arrays)
+
+
+class Adapted(Factored):
+    """The base, plus the sum over their rank of the product of two factors: zero outside `part`."""
+
+    def onto(self, old: Operand, arrays: Sequence[Operand]) -> Operand:
+        return rounded_once(jnp.add, old, multiply(*arrays))
+
+
+class Scaled(Factored):
+    """The base, times one factor of rank 1 in `part`. Where the factor reaches beyond, it is one.
+
+    It is never above an `Adapted`, whose factors are scaled instead.
+    """
+
+    @property
+    def masked_axes(self) -> list[int]:
+        return [axis for axis in self.part.cut_axes if self.arrays[0].shape[axis + 1] == 1]
+
+    @property
+    def factors(self) -> Sequence[Any]:
+        return (*self.arrays, self.part.mask()[None]) if self.masked_axes else self.arrays
+
+    @staticmethod
+    def multiplier(factors: Sequence[Operand]) -> Operand:
+        scale, *mask = (lax.squeeze(factor, [0]) for factor in factors)
+        return jnp.where(mask[0], scale, 1) if mask else scale
+
+    def onto(self, old: Operand, arrays: Sequence[Operand]) -> Operand:
+        return rounded_once(jnp.multiply, old, self.multiplier(arrays))
 
 
 # What a variable of the rewritten jaxpr holds.
 Value: TypeAlias = Operand | LazyArray | Composite
 Values: TypeAlias = list[Value]
+
+
+def levels(value: object) -> list[Any]:
+    """The composites that make up a value, from the bottom to the value itself."""
+    return [*levels(value.base), value] if isinstance(value, Composite) else []
+
+
+def root_of(value: Value) -> Any:
+    return value.root if isinstance(value, Composite) else value
+
+
+def arrays_in(value: Value) -> Operands:
+    """What the trained parts of all its levels are made of."""
+    return [array for level in levels(value) for array in level.arrays]
 
 
 def common_dtype(*arrays: Operand) -> np.dtype:
@@ -130,10 +216,10 @@ def common_dtype(*arrays: Operand) -> np.dtype:
         return jnp.result_type(*(x for x in arrays if jnp.result_type(x).itemsize > 1), 0.0)
 
 
-def add_update(old: Operand, update: Operand) -> Operand:
-    """A sum that is rounded once, to the dtype of `old`."""
+def rounded_once(operation: Callable[[Any, Any], Any], old: Operand, update: Operand) -> Operand:
+    """`operation(old, update)` in the wider of their dtypes, and then in that of `old`."""
     dtype = common_dtype(old, update)
-    new = in_device_memory(old).astype(dtype) + update.astype(dtype)
+    new = operation(in_device_memory(old).astype(dtype), update.astype(dtype))
     return in_memory_of(old, new.astype(old.dtype))
 
 
@@ -149,38 +235,6 @@ def multiply(down: Operand, up: Operand) -> Operand:
     return product.reshape(np.broadcast_shapes(down.shape[1:], up.shape[1:]))
 
 
-def as_composite(
-    leaf: TrainedLeaf, base: Operand | None, values: Any, name: str
-) -> Composite | None:
-    """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
-    pick, factoring = leaf.pick, leaf.form if leaf.form.keeps_base else None
-    if leaf.form.kind == "adapted":
-        return None
-    is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
-    if not (factoring or is_known) or not (base := jnp.asarray(base)).size:
-        return None
-    part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
-    if not factoring:
-        return Patched(LazyArray.of(base), part, (values,), frozenset({name}))
-
-    def in_place(factor: Operand, rank_axis: int, is_input: bool) -> Operand:
-        factor = jnp.moveaxis(factor, rank_axis, 0)
-        lengths = [
-            length if axis < factoring.stacked or (axis in factoring.in_axes) == is_input else 1
-            for axis, length in enumerate(base.shape)
-        ]
-        layers = Block.of((len(factor), *lengths), (None, *part.axes))
-        factor = factor.reshape(layers.packed_shape)
-        return blocks.put(layers, jnp.zeros(layers.shape, factor.dtype), factor)
-
-    down, up = values
-    factors = (
-        in_place(down, -1, is_input=True),
-        in_place(up * (factoring.alpha / factoring.rank), -2, is_input=False),
-    )
-    return Adapted(LazyArray.of(base), part, factors, frozenset({name}))
-
-
 def flatten_values(values: Sequence[Value]) -> tuple[Operands, Callable[[Sequence[Any]], Values]]:
     """The arrays in some values, and a function that puts others in their places.
 
@@ -190,8 +244,8 @@ def flatten_values(values: Sequence[Value]) -> tuple[Operands, Callable[[Sequenc
     forms: list[Any] = []
     for value in values:
         if isinstance(value, Composite):
-            arrays += [value.base.read(), *value.arrays]
-            forms.append((type(value), value.part, len(value.arrays), value.leaves))
+            arrays += [value.root.read(), *arrays_in(value)]
+            forms.append([(type(x), x.part, len(x.arrays), x.leaves) for x in levels(value)])
         else:
             arrays.append(value.read() if isinstance(value, LazyArray) else value)
             forms.append(isinstance(value, LazyArray))
@@ -202,9 +256,10 @@ def flatten_values(values: Sequence[Value]) -> tuple[Operands, Callable[[Sequenc
         def build(form: Any) -> Value:
             if isinstance(form, bool):
                 return LazyArray.of(next(supply)) if form else next(supply)
-            kind, part, count, leaves = form
-            base = LazyArray.of(next(supply))
-            return kind(base, part, tuple(next(supply) for _ in range(count)), leaves)
+            value: Any = LazyArray.of(next(supply))
+            for kind, part, count, leaves in form:
+                value = kind(value, part, tuple(next(supply) for _ in range(count)), leaves)
+            return value
 
         return list(map(build, forms))
 

@@ -5,6 +5,7 @@ frozen layers has no tangent unless its carry has one, so the backward pass stop
 first layer that trains.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,14 +19,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    Adapted,
     Composite,
+    Factored,
     LazyArray,
     Patched,
     Value,
     Values,
     flatten_values,
     leaves_of,
+    levels,
 )
 from treefreeze._combined.rewriter import Rewriter, Rewritten, rewrites
 from treefreeze._combined.shapes import indexed
@@ -54,7 +56,6 @@ from treefreeze._regions.region import Block
 from treefreeze._tree.flatten import replaced
 from treefreeze._types import Operand, Operands
 
-ANY_KIND = (Patched, Adapted, LazyArray)
 CARRIED = "carries it from step to step"
 
 # Each loop is compiled on its own, so beyond this many, the gaps between layers train too.
@@ -120,7 +121,7 @@ class TracedBody:
         ]
 
 
-@rewrites(ANY_KIND, "remat2")
+@rewrites((Composite, LazyArray), "remat2")
 def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body = TracedBody(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
     changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(params_of(eqn)["policy"])}
@@ -128,7 +129,7 @@ def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
     return body.results(body.unflatten(arrays), operands)
 
 
-@rewrites((Patched, Adapted), "cond")
+@rewrites(Composite, "cond")
 def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Value, *args: Value) -> Rewritten:
     if eqn.params.get("branches_platforms") is not None:
         return None
@@ -148,20 +149,29 @@ def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Value, *args: Value) -> Rewr
 
     arrays = lax.switch(rewriter.array(index), [functools.partial(run, b) for b in branches])
     made = [
-        type(x)(x.base, x.part, x.arrays, leaves_of(values)) if isinstance(x, Composite) else x
+        _reaching(x, leaves_of(values))
         for x, *values in zip(unflatten[0](arrays), *samples, strict=True)
     ]
     return branches[0].results(made, [index, *args])
 
 
+def _reaching(x: Value, leaves: frozenset[str]) -> Value:
+    if not isinstance(x, Composite):
+        return x
+    return dataclasses.replace(x, base=_reaching(x.base, leaves), leaves=leaves)
+
+
 def _is_like(left: object, right: object) -> bool:
-    if not isinstance(left, Composite) or not isinstance(right, Composite):
-        return False
+    ours, theirs = levels(left), levels(right)
+    return 0 < len(ours) == len(theirs) and all(map(_is_like_level, ours, theirs))
+
+
+def _is_like_level(left: Composite, right: Composite) -> bool:
     is_same_part = left.part.size == right.part.size == left.part.overlap(right.part).size
     return is_same_part and type(left) is type(right) and left.arrays == right.arrays
 
 
-@rewrites((Patched, Adapted), "while")
+@rewrites(Composite, "while")
 def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     test, body, counts = while_layout(eqn)
     if atom_shape(test.jaxpr.outvars[0]):  # `vmap` has given each element a condition of its own.
@@ -186,7 +196,7 @@ def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     return replaced(start, changing, lax.while_loop(goes_on, step, carry))
 
 
-@rewrites((Patched, Adapted), "scan")
+@rewrites(Composite, "scan")
 def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body, length, reverse = sub_jaxprs(eqn)[0], eqn.params["length"], eqn.params["reverse"]
     if not length:
@@ -240,8 +250,8 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
 
 
 def _layers(sequences: Sequence[Value]) -> list[np.ndarray]:
-    """The steps that train, for each sequence of which only some do."""
-    return [x.part.axes[0] for x in sequences if isinstance(x, Composite) and 0 in x.part.cut_axes]
+    """The steps that train, for each level of a sequence in which only some do."""
+    return [x.part.axes[0] for own in sequences for x in levels(own) if 0 in x.part.cut_axes]
 
 
 def _edges(sequences: Sequence[Value], length: int) -> list[int]:
@@ -261,13 +271,14 @@ def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> Value
     else:
         return sequences
 
-    def widened(x: Composite) -> Value:
-        part = x.part.with_line(0, span)
-        if isinstance(x, Adapted):
-            return x.changed(x.base, part, *x.arrays)
-        return rewriter.whole(eqn, x, why) if part.is_whole else x.widened(part)  # pyright: ignore
+    def widened(x: Any, base: Value) -> Value:
+        is_loose = 0 in x.part.cut_axes and 0 not in x.masked_axes
+        part = x.part.with_line(0, span) if is_loose else x.part
+        if isinstance(x, Factored):
+            return x.changed(base, part, *x.arrays)
+        return rewriter.whole(eqn, x, why) if part.is_whole else x.widened(part)
 
-    return [widened(x) if _layers([x]) else x for x in sequences]
+    return [x.rebuilt(x.root, widened) if _layers([x]) else x for x in sequences]
 
 
 def _reader(rewriter: Rewriter, x: Value, steps: range, length: int) -> _RowSource:
@@ -278,29 +289,33 @@ def _reader(rewriter: Rewriter, x: Value, steps: range, length: int) -> _RowSour
             return None, lambda index, _: _row(array, index)
         return lax.slice_in_dim(array, steps.start, steps.stop), lambda _, row: row
 
-    stack = x.base.read()
-    if steps.start not in x.part.indices(0):
+    stack = x.root.read()
+    piece = indexed(x, x.root, {0: np.asarray(steps)})
+    if isinstance(piece, LazyArray):
         return None, lambda index, _: _row(stack, index)
-    piece = indexed(x, x.base, {0: np.asarray(steps)})
     if not isinstance(piece, Composite):
         return piece, lambda _, row: row
-    arrays = piece.arrays
-    if isinstance(x, Adapted):
-        arrays = [jnp.moveaxis(factor, 1, 0) for factor in arrays]
-        arrays = [jnp.broadcast_to(factor, (len(steps), *factor.shape[1:])) for factor in arrays]
-    part = Block.of(x.shape[1:], x.part.axes[1:])
+
+    def by_step(factor: Operand) -> Operand:
+        return jnp.broadcast_to(jnp.moveaxis(factor, 1, 0), (len(steps), len(factor), *factor.shape[2:]))
 
     def read(index: Operand, rows: Any) -> Value:
-        base = _row(stack, index) if rows[0] is None else LazyArray.of(rows[0])
-        return x.changed(base, part, *rows[1])
+        row = _row(stack, index) if rows[0] is None else LazyArray.of(rows[0])
+        for level, own in zip(levels(piece), rows[1], strict=True):
+            row = level.changed(row, Block.of(x.shape[1:], level.part.axes[1:]), *own)
+        return row
 
+    arrays = [
+        list(map(by_step, level.arrays)) if isinstance(level, Factored) else level.arrays
+        for level in levels(piece)
+    ]
     return (stack if len(steps) == length else None, arrays), read
 
 
 def _writer(rewriter: Rewriter, eqn: JaxprEqn, x: Value) -> tuple[Any, Callable[[Any], Any]]:
     """The arrays to stack for one result of a step, and how to make a value of the stacks."""
     if not isinstance(x, Patched):
-        is_plain = rewriter.is_perturbed(x) or isinstance(x, Adapted)
+        is_plain = rewriter.is_perturbed(x) or isinstance(x, Factored)
         return rewriter.whole(eqn, x, "stacks it"), (
             lambda stack: stack
         ) if is_plain else LazyArray.of

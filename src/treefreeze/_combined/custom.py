@@ -10,8 +10,8 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    Adapted,
     Composite,
+    Factored,
     LazyArray,
     Patched,
     Value,
@@ -47,11 +47,11 @@ from treefreeze._regions.region import Block
 from treefreeze._types import Operand, Operands
 
 
-@rewrites((Patched, Adapted), "custom_jvp_call")
+@rewrites(Composite, "custom_jvp_call")
 def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     if is_repair(eqn):
         return _repaired(rewriter, eqn, operands)
-    if any(isinstance(x, Adapted) for x in operands):
+    if any(isinstance(x, Factored) for x in operands):
         return None
     arrays, unflatten = flatten_values(operands)
     flags, path = list(map(rewriter.is_perturbed, operands)), [*rewriter.path, eqn]

@@ -1,5 +1,7 @@
 """Rules for operations that leave elements where they are, and for reductions."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +15,15 @@ from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
     Adapted,
     Composite,
+    Factored,
     LazyArray,
     Patched,
+    Scaled,
     Value,
     common_dtype,
     flatten_values,
     leaves_of,
+    levels,
 )
 from treefreeze._combined.rewriter import (
     Rewriter,
@@ -27,6 +32,7 @@ from treefreeze._combined.rewriter import (
     apply_packed,
     apply_to_whole,
     base_of,
+    float_bits,
     rewrites,
 )
 from treefreeze._jaxpr import primitives
@@ -42,7 +48,7 @@ from treefreeze._types import Operand
 def _elementwise(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     shape = atom_shape(eqn.outvars[0])
     patches = [x for x in operands if isinstance(x, Patched)]
-    if any(isinstance(x, Adapted) for x in operands) or len(patches[0].shape) != len(shape):
+    if any(isinstance(x, Factored) for x in operands) or len(patches[0].shape) != len(shape):
         return None
     part = Block.around(patch.part.aligned(shape) for patch in patches)
     if part.is_whole or any(
@@ -97,14 +103,14 @@ def _sharding_constraint(_: Rewriter, eqn: JaxprEqn, x: Patched) -> Rewritten:
     return x.changed(x.base.then(lambda array: apply(eqn, [array])), x.part, values)
 
 
-@rewrites((Patched, Adapted), "optimization_barrier")
+@rewrites(Composite, "optimization_barrier")
 def _barrier(_: Rewriter, __: JaxprEqn, *operands: Value) -> Rewritten:
     # The bases pass a barrier of their own, or they would get a tangent from the trained values.
-    bases = lax.optimization_barrier([x.base.read() for x in operands if isinstance(x, Composite)])
+    bases = lax.optimization_barrier([x.root.read() for x in operands if isinstance(x, Composite)])
     arrays, unflatten = flatten_values(operands)
     supply = iter(bases)
     return [
-        x.changed(LazyArray.of(next(supply)), x.part, *x.arrays) if isinstance(x, Composite) else x
+        x.rebuilt(LazyArray.of(next(supply))) if isinstance(x, Composite) else x
         for x in unflatten(lax.optimization_barrier(arrays))
     ]
 
@@ -142,53 +148,78 @@ def _reduced(eqn: JaxprEqn, part: Block) -> Block:
     return part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(kept)))
 
 
-@rewrites(Adapted, *RETYPINGS, "layout_constraint", "sharding_constraint")
-def _retype(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
+@rewrites(Factored, *RETYPINGS, "layout_constraint", "sharding_constraint")
+def _retype(_: Rewriter, eqn: JaxprEqn, x: Factored) -> Rewritten:
     """Cast or reshard the base. The factors keep their own type until they are multiplied."""
     avals: Any = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     old, new = (aval.dtype for aval in avals)
     # A cast to fewer bits than these is meant to round, as a quantiser's is.
-    is_float = all(jnp.issubdtype(t, jnp.floating) and jnp.finfo(t).bits >= 16 for t in (old, new))
-    if not (is_float or old == new):
+    if old != new and min(float_bits(old), float_bits(new)) < 16:
         return None
-    factors, (was, now) = x.arrays, (aval.sharding for aval in avals)
-    if was.mesh != now.mesh and not was.mesh.empty:  # as when Explicit axes turn Auto for a while
-        factors = jax.reshard(factors, now.update(spec=PartitionSpec()))
-    return x.changed(apply_lazily(eqn, x.base), x.part, *factors)
+    was, now = (aval.sharding for aval in avals)
+
+    def retyped(x: Factored, base: Value) -> Value:
+        factors = x.arrays
+        if was.mesh != now.mesh and not was.mesh.empty:  # as when Explicit axes turn Auto
+            factors = jax.reshard(factors, now.update(spec=PartitionSpec()))
+        return x.changed(base, x.part, *factors)
+
+    return x.rebuilt(apply_lazily(eqn, x.root), retyped)
 
 
-@rewrites(Adapted, "stop_gradient")
-def _stop_gradient(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
-    return Adapted(apply_lazily(eqn, x.base), x.part, lax.stop_gradient(x.arrays), frozenset())
+@rewrites(Factored, "stop_gradient")
+def _stop_gradient(_: Rewriter, eqn: JaxprEqn, x: Factored) -> Rewritten:
+    return x.rebuilt(
+        apply_lazily(eqn, x.root),
+        lambda x, base: type(x)(base, x.part, lax.stop_gradient(x.arrays), frozenset()),
+    )
 
 
-@rewrites(Adapted, "neg")
-def _negate(_: Rewriter, eqn: JaxprEqn, x: Adapted) -> Rewritten:
-    return x.changed(apply_lazily(eqn, x.base), x.part, x.arrays[0], -x.arrays[1])
+@rewrites(Factored, "neg")
+def _negate(_: Rewriter, eqn: JaxprEqn, x: Factored) -> Rewritten:
+    return x.rebuilt(apply_lazily(eqn, x.root), negated)
 
 
-@rewrites(Adapted, "add", "div", "mul", "sub")
+def negated(x: Factored, base: Value) -> Value:
+    """One level of a value's negative, on a base that is negated already."""
+    factors = (x.arrays[0], -x.arrays[1]) if isinstance(x, Adapted) else x.arrays
+    return x.changed(base, x.part, *factors)
+
+
+@rewrites(Factored, "add", "div", "mul", "sub")
 def _affine(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
-    name, side = eqn.primitive.name, 0 if isinstance(operands[0], Adapted) else 1
+    name, side = eqn.primitive.name, 0 if isinstance(operands[0], Factored) else 1
     x, other, shape = operands[side], operands[1 - side], atom_shape(eqn.outvars[0])
     if isinstance(other, Composite) or (name, side) == ("div", 1):
         return None
     if rewriter.is_perturbed(other):
         return apply_to_whole(rewriter, eqn, operands)
-    factors = list(x.arrays)
-    if name in ("div", "mul"):
-        lengths = (1, *(atom_shape(eqn.invars[1 - side]) or [1] * len(shape)))
-        fitting = [
-            i for i, f in enumerate(factors) if np.broadcast_shapes(f.shape, lengths) == f.shape
-        ]
-        if not fitting:
-            return None
-        factor = factors[fitting[-1]]
-        dtype = common_dtype(factor, rewriter.array(other))
-        scale = jnp.asarray(rewriter.array(other), dtype).reshape(lengths)
-        factors = [each.astype(dtype) for each in factors]
-        factors[fitting[-1]] = (lax.mul if name == "mul" else lax.div)(factor.astype(dtype), scale)
-    elif (name, side) == ("sub", 1):
-        factors[1] = -factors[1]
-    base = LazyArray.of(apply(eqn, [base_of(rewriter, operand) for operand in operands]))
-    return x.changed(base, x.part.aligned(shape), *factors)
+    if name in ("add", "sub") and isinstance(levels(x)[0], Scaled):
+        return None
+    x = x.rebuilt(x.root, lambda x, base: x.changed(base, x.part.aligned(shape), *x.arrays))
+    root = LazyArray.of(apply(eqn, [base_of(rewriter, operand) for operand in operands]))
+    if name in ("add", "sub"):
+        return x.rebuilt(root, negated if (name, side) == ("sub", 1) else None)
+    lengths = (1, *(atom_shape(eqn.invars[1 - side]) or [1] * len(shape)))
+    scale = jnp.reshape(rewriter.array(other), lengths)
+    return with_scaled_factors(x, root, lax.mul if name == "mul" else lax.div, scale)
+
+
+def with_scaled_factors(
+    x: Factored, root: Value, operation: Callable[[Any, Any], Any], scale: Operand
+) -> Value | None:
+    """`operation(x, scale)`, given that of its root. `None` if no factor would stay thin."""
+
+    def scaled(x: Factored, base: Value) -> Value | None:
+        factors = list(x.arrays)
+        if isinstance(x, Adapted):
+            sizes = [math.prod(np.broadcast_shapes(f.shape, scale.shape)) for f in factors]
+            i = min((1, 0), key=lambda i: sizes[i] - factors[i].size)
+            if sizes[i] > factors[i].size and sizes[i] >= math.prod(x.shape):
+                return None
+            dtype = common_dtype(factors[i], scale)
+            factors = [factor.astype(dtype) for factor in factors]
+            factors[i] = operation(factors[i], scale.astype(dtype))
+        return x.changed(base, x.part, *factors)
+
+    return x.rebuilt(root, scaled)

@@ -1,6 +1,8 @@
 """Rules for reading at places that are known only when the program runs."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from treefreeze._combined import blocks
-from treefreeze._combined.composites import Adapted, Composite, Patched, Value, add_update, multiply
+from treefreeze._combined.composites import Composite, Factored, Patched, Value, levels
 from treefreeze._combined.rewriter import Rewriter, Rewritten, apply_packed, rewrites
 from treefreeze._jaxpr.atoms import atom_shape
 from treefreeze._jaxpr.walk import apply
 from treefreeze._regions.arrays import choose
 from treefreeze._regions.region import Axis, Block
-from treefreeze._types import Operand
+from treefreeze._types import Operand, Shape
 
 _Mode = lax.GatherScatterMode
 
@@ -98,22 +100,27 @@ def _signed(indices: Operand) -> Operand:
     return indices.astype(dtype)
 
 
-@rewrites(Adapted, "gather")
-def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Adapted, indices: Value) -> Rewritten:
+@rewrites(Factored, "gather")
+def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Factored, indices: Value) -> Rewritten:
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     indices = rewriter.array(indices)
-    old = apply(eqn, [x.base.read(), indices])
-    factors = [_gather_factor(eqn, factor, indices) for factor in x.arrays]
+    old = apply(eqn, [x.root.read(), indices])
+
+    def onto(array: Operand) -> Operand:
+        for level in levels(x):
+            array = level.onto(array, [_gather_factor(eqn, f, indices) for f in level.factors])
+        return array
+
     if eqn.params["mode"] == _Mode.CLIP:
-        return add_update(old, multiply(*factors))
+        return onto(old)
     starts = _signed(indices)
     lasts = np.array([x.shape[axis] - widths[axis] for axis in numbers.start_index_map])
     inside = ((starts >= 0) & (starts <= lax.expand_dims(lasts, range(starts.ndim - 1)))).all(-1)
     inside = lax.expand_dims(inside, numbers.offset_dims)
     # Out of range there is the fill value; or, for a broken promise, a value with no gradient.
-    update = multiply(*factors)
-    outside = 0 if eqn.params["mode"] == _Mode.FILL_OR_DROP else lax.stop_gradient(update)
-    return add_update(old, jnp.where(inside, update, outside))
+    if eqn.params["mode"] == _Mode.FILL_OR_DROP:
+        return jnp.where(inside, onto(jnp.where(inside, old, 0)), old)
+    return jnp.where(inside, new := onto(old), lax.stop_gradient(new))
 
 
 def _gather_factor(eqn: JaxprEqn, factor: Operand, indices: Operand) -> Operand:
@@ -136,18 +143,27 @@ def _gather_factor(eqn: JaxprEqn, factor: Operand, indices: Operand) -> Operand:
     return jax.vmap(gather, (0, None))(jnp.broadcast_to(factor, (len(factor), *lengths)), indices)
 
 
-@rewrites((Patched, Adapted), "dynamic_slice")
+@rewrites(Composite, "dynamic_slice")
 def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Composite, *starts: Value) -> Rewritten:
     widths, starts = eqn.params["slice_sizes"], tuple(map(rewriter.array, starts))
-    base = x.base.then(lambda array: apply(eqn, [array, *starts]))
+    root = x.root.then(lambda array: apply(eqn, [array, *starts]))
+    value = x.rebuilt(root, functools.partial(_window, widths, starts))
+    # One row is a look-up, and is no larger than its factors.
+    is_row = isinstance(value, Factored) and sum(width > 1 for width in widths) < 2
+    return value.dense() if is_row else value
+
+
+def _window(widths: Shape, starts: Sequence[Operand], x: Composite, base: Any) -> Value | None:
     sliding = [axis for axis, width in enumerate(widths) if width < x.shape[axis]]
+    if set(sliding) & set(x.masked_axes):
+        return None
     part = Block.of(widths, x.part.widened(sliding).axes)
 
     arrays, hits = list(x.arrays), []
     for axis in sliding:
         start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
         window = functools.partial(lax.dynamic_slice_in_dim, slice_size=widths[axis])
-        if isinstance(x, Adapted):
+        if isinstance(x, Factored):
             arrays = [
                 window(f, start, axis=axis + 1) if f.shape[axis + 1] > 1 else f for f in arrays
             ]
@@ -165,7 +181,4 @@ def _dynamic_slice(rewriter: Rewriter, eqn: JaxprEqn, x: Composite, *starts: Val
                 functools.reduce(jnp.logical_and, hits), arrays[0], blocks.take(part, base.read())
             )
         ]
-    value = x.changed(base, part, *arrays)
-    # One row is a look-up, and is no larger than its factors.
-    is_row = isinstance(value, Adapted) and any(f.size == len(f) for f in arrays)
-    return value.dense() if is_row else value
+    return x.changed(base, part, *arrays)

@@ -4,22 +4,26 @@ import functools
 import itertools
 import math
 import string
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
-    Adapted,
     Composite,
+    Factored,
     LazyArray,
     Patched,
+    Scaled,
     Value,
-    add_update,
     common_dtype,
+    levels,
+    rounded_once,
 )
 from treefreeze._combined.rewriter import Rewriter, Rewritten, apply_packed, rewrites
 from treefreeze._combined.skipping_dot import (
@@ -29,7 +33,7 @@ from treefreeze._combined.skipping_dot import (
     labels_of,
     skipping_dot,
 )
-from treefreeze._jaxpr.atoms import atom_shape, aval_of, is_inexact
+from treefreeze._jaxpr.atoms import Atom, atom_shape, aval_of, is_inexact
 from treefreeze._jaxpr.walk import apply
 from treefreeze._regions.arrays import is_sharded
 from treefreeze._regions.region import Block
@@ -50,19 +54,54 @@ def _pair(own: Any, other: Any, side: int) -> list[Any]:
     return [other, own] if side else [own, other]
 
 
-@rewrites((Patched, Adapted), "dot_general")
+@rewrites(Composite, "dot_general")
 def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     side = 1 if isinstance(operands[1], Composite) else 0
     w, x = operands[side], operands[1 - side]
     x = x if isinstance(x, Composite) else jnp.asarray(rewriter.array(x))
-    if isinstance(w, Adapted):
-        product = functools.partial(_adapted_dot, eqn, side, w)
+    if masked := [level for level in levels(w) if level.masked_axes]:
+        return _dot_in_pieces(rewriter, eqn, side, masked[0], operands)
+    if isinstance(w, Factored):
+        own, others, result = _labels(eqn, side)
+        if not _can_move_scales(w, eqn.invars[1 - side], own, others, result):
+            return None
+
+        def frozen(x: Operand) -> Operand:
+            return w.root.use(lambda base: apply(eqn, _pair(base, x, side)))
+
+        update = functools.partial(_adapted_dot, eqn, side)
+        product = functools.partial(_factored, w, (own, others, result), frozen, update)
     else:
         plain = isinstance(x, Composite) or not is_inexact(eqn.invars[side])
         product = functools.partial(_patched_dot, eqn, side, w, plain)
     if isinstance(x, Composite):
         return rewriter.call(eqn, product, x)
     return product(x)
+
+
+def _dot_in_pieces(
+    rewriter: Rewriter, eqn: JaxprEqn, side: int, level: Composite, operands: Sequence[Value]
+) -> Value | None:
+    """A product for the slice that `level` scales, and one for each side of it."""
+    (own, others, result), axis = _labels(eqn, side), level.masked_axes[0]
+    line = level.part.axes[axis]
+    if line[-1] - line[0] >= len(line) or is_sharded(aval_of(eqn.invars[side]).sharding):
+        return None
+    edges = sorted({0, int(line[0]), int(line[-1]) + 1, level.shape[axis]})
+
+    def product(*arrays: Operand) -> Operand:
+        def piece(span: tuple[int, int]) -> Operand:
+            return apply(eqn, [
+                lax.slice_in_dim(x, *span, axis=labels.index(own[axis])) if own[axis] in labels else x
+                for x, labels in zip(arrays, _pair(own, others, side), strict=True)
+            ])
+
+        pieces = list(map(piece, itertools.pairwise(edges)))
+        if own[axis] in result:
+            return lax.concatenate(pieces, result.index(own[axis]))
+        return functools.reduce(lax.add, pieces)
+
+    return rewriter.call(eqn, product, *operands)
 
 
 def _labels(eqn: JaxprEqn, side: int) -> tuple[Labels, Labels, Labels]:
@@ -116,16 +155,63 @@ def _dot_around(eqn: JaxprEqn, side: int, w: Patched, x: Operand) -> Operand:
     return base.use(product)
 
 
-def _adapted_dot(eqn: JaxprEqn, side: int, w: Adapted, x: Operand) -> Operand:
-    own, others, result = _labels(eqn, side)
-    old = w.base.use(lambda base: apply(eqn, _pair(base, x, side)))
-    factors = []
-    for factor in w.arrays:
-        varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
-        lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
-        factors.append(LabelledArray(lax.squeeze(factor, lone), ["rank", *varying]))
-    dtype = common_dtype(x, old, *w.arrays)
-    lengths = dict(zip([*own, *others], [*w.shape, *x.shape], strict=True))
+def _varying(factor: Operand, own: Labels) -> LabelledArray:
+    """A factor without the axes along which it is constant."""
+    varying = [label for label, n in zip(own, factor.shape[1:], strict=True) if n > 1]
+    lone = [axis for axis in range(1, factor.ndim) if factor.shape[axis] == 1]
+    return LabelledArray(lax.squeeze(factor, lone), ["rank", *varying])
+
+
+def _fits(scale: Operand, own: Labels, labels: Labels) -> bool:
+    return all(n == 1 or label in labels for label, n in zip(own, scale.shape[1:], strict=True))
+
+
+def _can_move_scales(w: Factored, x: Atom, own: Labels, inputs: Labels, result: Labels) -> bool:
+    """Whether each scale of a weight can multiply the product's result, or else its input `x`."""
+    scales = [level.arrays[0] for level in levels(w) if isinstance(level, Scaled)]
+    is_wide = is_inexact(x) and aval_of(x).dtype.itemsize > 1
+    return all(_fits(s, own, result) or (is_wide and _fits(s, own, inputs)) for s in scales)
+
+
+def _factored(
+    w: Value,
+    labels: tuple[Labels, Labels, Labels],
+    frozen: Callable[[Operand], Operand],
+    update: Callable[[Factored, Operand], Operand],
+    x: Operand,
+) -> Operand:
+    """A product of `x` with a weight, from those with its `frozen` root and with each `update`.
+
+    `labels` are for the axes of the weight, of `x` and of the result.
+    """
+    if not isinstance(w, Factored):
+        return frozen(x)
+    with_base = functools.partial(_factored, w.base, labels, frozen, update)
+    if not isinstance(w, Scaled):
+        return rounded_once(jnp.add, with_base(x), update(w, x))
+    own, inputs, result = labels
+
+    def times(array: Operand, labels: Labels) -> Operand:
+        scale, (_, *varying) = _varying(w.arrays[0], own)
+        places = list(map(labels.index, varying))
+        scale = lax.transpose(lax.squeeze(scale, [0]), np.argsort(places).tolist())
+        scale = lax.expand_dims(scale, [a for a in range(len(labels)) if a not in places])
+        return rounded_once(jnp.multiply, array, scale)
+
+    if _fits(w.arrays[0], own, result):
+        return times(with_base(x), result)
+    return with_base(times(x, inputs))
+
+
+def _adapted_dot(eqn: JaxprEqn, side: int, w: Factored, x: Operand) -> Operand:
+    (own, others, result), aval = _labels(eqn, side), aval_of(eqn.outvars[0])
+    # The zeros around a slice are left out, unless that would move data between devices.
+    part = w.part if w.part.spans() and aval.sharding.mesh.empty else Block.of(w.shape)
+    x = blocks.take(_on_labels(part, own, x.shape, others), x)
+    ranked = Block((1, *w.shape), (None, *part.axes))
+    factors = [_varying(blocks.take(ranked.aligned(f.shape), f), own) for f in w.arrays]
+    dtype = common_dtype(x, np.zeros((), aval.dtype), *w.arrays)
+    lengths = dict(zip([*own, *others], [*part.packed_shape, *x.shape], strict=True))
     new = LabelledArray(x.astype(dtype), others)
 
     def after(first: LabelledArray, second: LabelledArray) -> Labels:
@@ -141,8 +227,13 @@ def _adapted_dot(eqn: JaxprEqn, side: int, w: Adapted, x: Operand) -> Operand:
     for factor, labels in (first, after(first, second)), (second, present):
         wide = LabelledArray(factor.array.astype(dtype), factor.labels)
         new = LabelledArray(_einsum(eqn, new, wide, labels, result), labels)
-    missing = [axis for axis, label in enumerate(result) if label not in present]
-    return add_update(old, lax.expand_dims(new.array, missing))
+    update = lax.expand_dims(new.array, [a for a, name in enumerate(result) if name not in present])
+    gives = _on_labels(part, own, aval.shape, result)
+    if gives.is_whole:
+        return update
+    spans: Any = gives.spans()
+    widths = [(span.start, n - span.stop) for span, n in zip(spans, aval.shape, strict=True)]
+    return jnp.pad(jnp.broadcast_to(update, gives.packed_shape), widths)
 
 
 def _einsum(
@@ -164,7 +255,7 @@ def _einsum(
     return jnp.einsum(formula, left.array, right.array, precision=precision, out_sharding=layout)
 
 
-@rewrites((Patched, Adapted), "conv_general_dilated")
+@rewrites(Composite, "conv_general_dilated")
 def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Value, w: Any) -> Rewritten:
     if isinstance(x, Composite) or eqn.params["batch_group_count"] > 1:
         return None
@@ -173,7 +264,20 @@ def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Value, w: Any) -> Rewritt
     x = jnp.asarray(rewriter.array(x))
     if isinstance(w, Patched):
         return _patched_convolution(eqn, x, w)
-    return _adapted_convolution(eqn, x, w)
+    image, kernel, result = eqn.params["dimension_numbers"]
+    own, inputs, outputs = ([(name, a) for a in range(x.ndim)] for name in ("w", "x", "y"))
+    inputs[image[1]], outputs[result[1]] = own[kernel[1]], own[kernel[0]]
+    is_factored = all(not a.masked_axes if isinstance(a, Scaled) else _channel_factor(eqn, a) for a in levels(w))
+    if not is_factored or eqn.params.get("out_sharding") is not None:
+        return None
+    if not _can_move_scales(w, eqn.invars[0], own, inputs, outputs):
+        return None
+
+    def frozen(x: Operand) -> Operand:
+        return w.root.use(lambda base: apply(eqn, [x, base]))
+
+    update = functools.partial(_adapted_convolution, eqn)
+    return _factored(w, (own, inputs, outputs), frozen, update, x)
 
 
 def _patched_convolution(eqn: JaxprEqn, x: Operand, w: Patched) -> Any:
@@ -190,10 +294,19 @@ def _patched_convolution(eqn: JaxprEqn, x: Operand, w: Patched) -> Any:
     return blocks.put(gives, old, new if reads.is_whole else blocks.take(gives, old) + new)
 
 
-def _adapted_convolution(eqn: JaxprEqn, x: Operand, w: Adapted) -> Operand | None:
-    image, (outputs, inputs, *_), result = eqn.params["dimension_numbers"]
-    if eqn.params.get("out_sharding") is not None:
-        return None
+def _channel_factor(eqn: JaxprEqn, w: Factored) -> Any:
+    """A factor that varies along a channel axis alone, the other factor, and that axis; or `None`."""
+    channels = eqn.params["dimension_numbers"][1][:2]
+    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), channels):
+        is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]
+        if is_alone and other.shape[axis + 1] == 1:
+            return thin, other, axis
+    return None
+
+
+def _adapted_convolution(eqn: JaxprEqn, w: Factored, x: Operand) -> Operand:
+    """One factor mixes channels, and the other convolves."""
+    image, (outputs, *_), result = eqn.params["dimension_numbers"]
     dtype = common_dtype(x, *w.arrays)
 
     def convolve(x: Operand, factor: Operand, axis: int) -> Operand:
@@ -207,14 +320,8 @@ def _adapted_convolution(eqn: JaxprEqn, x: Operand, w: Adapted) -> Operand | Non
         mixed = jnp.tensordot(*arrays, (axis, 0), precision=eqn.params["precision"])
         return jnp.moveaxis(mixed, -1, axis)
 
-    # One factor must vary along a channel axis alone. It mixes channels; the other convolves.
-    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), (outputs, inputs)):
-        is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]
-        if is_alone and other.shape[axis + 1] == 1:
-            matrix = thin.reshape(len(thin), -1)
-            if axis == outputs:
-                new = mix(convolve(x, other, axis), matrix, result[1])
-            else:
-                new = convolve(mix(x, matrix.T, image[1]), other, axis)
-            return add_update(w.base.use(lambda base: apply(eqn, [x, base])), new)
-    return None
+    thin, other, axis = _channel_factor(eqn, w)
+    matrix = thin.reshape(len(thin), -1)
+    if axis == outputs:
+        return mix(convolve(x, other, axis), matrix, result[1])
+    return convolve(mix(x, matrix.T, image[1]), other, axis)

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from treefreeze._combined import blocks
-from treefreeze._combined.composites import Composite, LazyArray, Value, Values
+from treefreeze._combined.composites import Composite, LazyArray, Value, Values, arrays_in, root_of
 from treefreeze._compat import ClosedJaxpr, primitive_name
 from treefreeze._jaxpr.atoms import atom_shape, is_inexact, is_plain_array
 from treefreeze._jaxpr.primitives import CUSTOM_VJPS, PLAIN_CALLS
@@ -37,7 +38,7 @@ _RULES: dict[tuple[str, type], Callable[..., Rewritten]] = {}
 
 
 def rewrites(kind: type | tuple[type, ...], *primitives: str) -> Callable[[Any], Any]:
-    """Register a rule for these primitives, where an operand is of this kind."""
+    """Register a rule for these primitives, where an operand or the rewriter is of this kind."""
 
     def register(function: Any) -> Any:
         for each in kind if isinstance(kind, tuple) else (kind,):
@@ -77,8 +78,7 @@ class Rewriter:
 
     def call(self, eqn: JaxprEqn, fun: Callable[..., Any], *values: Value) -> Value:
         """Rewrite `fun(*values)`, a function of arrays that does some of the work of `eqn`."""
-        bases = [x.base if isinstance(x, Composite) else x for x in values]
-        avals = jax.make_jaxpr(lambda: list(map(self.array, bases)))().out_avals
+        avals = jax.make_jaxpr(lambda: [base_of(self, x) for x in values])().out_avals
         inner = copy.copy(self)
         inner.path = [*self.path, eqn]
         return inner.run(jax.make_jaxpr(fun)(*avals), values)[0]
@@ -112,9 +112,12 @@ class Rewriter:
     ) -> Operand:
         """A value as a plain array. If it was composite, record a fallback that blames `eqn`."""
         if isinstance(value, Composite):
-            for name in sorted(value.leaves):
-                self.fallbacks.setdefault(name, blame([*self.path, eqn], why))
+            self.report(eqn, value.leaves, why)
         return self.array(value)
+
+    def report(self, eqn: JaxprEqn, leaves: Iterable[str], why: str) -> None:
+        for name in sorted(leaves):
+            self.fallbacks.setdefault(name, blame([*self.path, eqn], why))
 
     def fall_back(self, eqn: JaxprEqn, operands: Sequence[Value], why: str) -> Operand:
         """For a rule to return: the operation as it is, on whole arrays."""
@@ -124,13 +127,16 @@ class Rewriter:
         name = primitive_name(eqn)
         kinds = [type(x) for x in operands if isinstance(x, Composite)]
         kinds = kinds or [LazyArray for x in operands if isinstance(x, LazyArray)]
-        if not kinds:
+        if results := self._attempt(eqn, operands, _RULES.get((name, type(self)))):
+            pass
+        elif not kinds:
             results = bind(eqn, operands)
         elif name in PLAIN_CALLS:
             with source_of(eqn), eqn.ctx.manager:
                 return self.inside(eqn).run(sub_jaxprs(eqn)[0], operands)
         else:
-            results = self._by_rule(eqn, operands, _RULES.get((name, kinds[0])))
+            rules = (_RULES.get((name, kind)) for kind in kinds[0].__mro__)
+            results = self._by_rule(eqn, operands, next(filter(None, rules), None))
         if name == "stop_gradient" or not any(map(self.is_perturbed, operands)):
             return results
         if any(map(self.is_after_custom_vjp, operands)) or any_nested([eqn], _is_custom_vjp):
@@ -147,7 +153,7 @@ class Rewriter:
         does. But JAX does not call it if nothing that is differentiated reads its result.
         """
         composites = [x for x in operands if isinstance(x, Composite) and x.leaves]
-        sources = [a for x in composites if self.is_after_custom_vjp(x) for a in x.arrays]
+        sources = [a for x in composites if self.is_after_custom_vjp(x) for a in arrays_in(x)]
         if not sources or sub_jaxprs(eqn):
             return results
         return [
@@ -160,16 +166,20 @@ class Rewriter:
     def _by_rule(self, eqn: JaxprEqn, operands: Values, rule: Any) -> list[Any]:
         is_empty = eqn.outvars and all(0 in atom_shape(var) for var in eqn.outvars)
         if is_empty and not has_side_effects(eqn) and not sub_jaxprs(eqn):
-            return bind(
-                eqn, [self.array(x.base if isinstance(x, Composite) else x) for x in operands]
-            )
-        if rule and all(map(_is_ordinary, [*eqn.invars, *eqn.outvars])):
-            with source_of(eqn), eqn.ctx.manager:
-                results = rule(self, eqn, *operands)
-            if results is not None:
-                return list(results) if eqn.primitive.multiple_results else [results]
+            return bind(eqn, [base_of(self, x) for x in operands])
+        if (results := self._attempt(eqn, operands, rule)) is not None:
+            return results
         why = "cannot work on this part alone" if rule else "always takes a whole array"
         return bind(eqn, [self.whole(eqn, operand, why) for operand in operands])
+
+    def _attempt(self, eqn: JaxprEqn, operands: Values, rule: Any) -> list[Any] | None:
+        if not rule or not all(map(_is_ordinary, [*eqn.invars, *eqn.outvars])):
+            return None
+        with source_of(eqn), eqn.ctx.manager:
+            results = rule(self, eqn, *operands)
+        if results is None:
+            return None
+        return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def blame(path: Sequence[JaxprEqn], why: str) -> str:
@@ -218,10 +228,23 @@ def _is_ordinary(atom: Any) -> bool:
 
 def apply_lazily(eqn: JaxprEqn, x: LazyArray) -> LazyArray:
     """The result of a one-operand equation, to be computed only where it is used."""
-    result = x.then(lambda array: apply(eqn, [array]))
-    if eqn.primitive.name == "transpose":
-        return dataclasses.replace(result, transposes=(x, eqn.params["permutation"]))
-    return result
+    name, result = eqn.primitive.name, x.then(lambda array: apply(eqn, [array]))
+    if name == "transpose":
+        order = eqn.params["permutation"]
+        if x.transposes and np.array_equal(np.argsort(order), x.transposes[1]):
+            return x.transposes[0]
+        return dataclasses.replace(result, transposes=(x, order))
+    if name == "convert_element_type" and x.source:
+        old, new = x.source[0].dtype, eqn.params["new_dtype"]
+        is_exact = old == new or 0 < float_bits(old) < float_bits(new)
+    else:
+        is_exact = name == "reshape" and eqn.params["dimensions"] is None
+    return dataclasses.replace(result, source=x.source) if is_exact else result
+
+
+def float_bits(dtype: Any) -> int:
+    """The width of a real float, and 0 for any other dtype."""
+    return jnp.finfo(dtype).bits if jnp.issubdtype(dtype, jnp.floating) else 0
 
 
 def apply_to_whole(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Value]) -> Operand:
@@ -229,7 +252,7 @@ def apply_to_whole(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Value])
     sizes = [size_of(atom_shape(atom)) for atom in eqn.invars]
     pairs = [(x, size) for x, size in zip(operands, sizes, strict=True) if rewriter.is_perturbed(x)]
     perturbed = sum(
-        sum(array.size for array in x.arrays) if isinstance(x, Composite) else size
+        sum(array.size for array in arrays_in(x)) if isinstance(x, Composite) else size
         for x, size in pairs
     )
     # A bias is no larger than the activations that it meets, and they have a gradient anyway.
@@ -239,4 +262,4 @@ def apply_to_whole(rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Value])
 
 
 def base_of(rewriter: Rewriter, value: Value) -> Operand:
-    return value.base.read() if isinstance(value, Composite) else rewriter.array(value)
+    return rewriter.array(root_of(value))

@@ -3,6 +3,8 @@
 A piece that lies outside the trained part is frozen, and one that lies inside it is a plain array.
 """
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +16,17 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from treefreeze._combined import blocks
-from treefreeze._combined.composites import Adapted, Composite, LazyArray, Patched, Value, leaves_of
+from treefreeze._combined.composites import (
+    Composite,
+    Factored,
+    LazyArray,
+    Patched,
+    Scaled,
+    Value,
+    leaves_of,
+    levels,
+    root_of,
+)
 from treefreeze._combined.rewriter import (
     Rewriter,
     Rewritten,
@@ -34,52 +46,57 @@ from treefreeze._types import Operand, Shape
 # Runs of axes that hold the same elements, before and after a reshape.
 Groups = Sequence[tuple[list[int], list[int]]]
 
-_KINDS = (Patched, Adapted)
 
 
-@rewrites(LazyArray, "broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", *RETYPINGS)
+@rewrites(LazyArray, "broadcast_in_dim", "reshape", "squeeze", "transpose", *RETYPINGS)
 def _defer(_: Rewriter, eqn: JaxprEqn, x: LazyArray) -> LazyArray:
     return apply_lazily(eqn, x)
 
 
-@rewrites((Patched, Adapted), "transpose")
+@rewrites(Composite, "transpose")
 def _transpose(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     order = [int(axis) for axis in eqn.params["permutation"]]
-    part = x.part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(order)))
-    if isinstance(x, Adapted):
-        order = [0, *(axis + 1 for axis in order)]
-    return x.changed(apply_lazily(eqn, x.base), part, *(lax.transpose(a, order) for a in x.arrays))
+
+    def transposed(x: Composite, base: Value) -> Value:
+        part = x.part.moved(atom_shape(eqn.outvars[0]), dict(enumerate(order)))
+        own = [0, *(axis + 1 for axis in order)] if isinstance(x, Factored) else order
+        return x.changed(base, part, *(lax.transpose(a, own) for a in x.arrays))
+
+    return x.rebuilt(apply_lazily(eqn, x.root), transposed)
 
 
-@rewrites((Patched, Adapted), "broadcast_in_dim")
+@rewrites(Composite, "broadcast_in_dim")
 def _broadcast(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     shape, places = atom_shape(eqn.outvars[0]), eqn.params["broadcast_dimensions"]
-    part = x.part.moved(shape, {place: axis for axis, place in enumerate(places)})
-    if isinstance(x, Patched):
-        arrays = [apply_packed(eqn, x.arrays, part, shape=part.packed_shape)]
-    else:
+
+    def broadcast(x: Composite, base: Value) -> Value:
+        part = x.part.moved(shape, {place: axis for axis, place in enumerate(places)})
+        if isinstance(x, Patched):
+            return x.changed(base, part, apply_packed(eqn, x.arrays, part, shape=part.packed_shape))
         new = [axis + 1 for axis in range(len(shape)) if axis not in places]
-        arrays = [lax.expand_dims(factor, new) for factor in x.arrays]
-    return x.changed(apply_lazily(eqn, x.base), part, *arrays)
+        return x.changed(base, part, *(lax.expand_dims(factor, new) for factor in x.arrays))
+
+    return x.rebuilt(apply_lazily(eqn, x.root), broadcast)
 
 
-@rewrites((Patched, Adapted), "reshape", "squeeze")
+@rewrites(Composite, "reshape", "squeeze")
 def _reshape(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         return None
-    return reshaped(x, apply_lazily(eqn, x.base), eqn.outvars[0].aval)
+    return x.rebuilt(apply_lazily(eqn, x.root), functools.partial(_reshaped, eqn.outvars[0].aval))
 
 
-def reshaped(x: Any, base: LazyArray, aval: Any) -> Value | None:
-    """A composite value in the shape of `aval`, or `None` if it would have to be whole."""
+def _reshaped(aval: Any, x: Any, base: Any) -> Value | None:
+    """One level in the shape of `aval`, or `None` if it would have to be whole."""
     groups = list(_groups(x.shape, aval.shape))
     merged = _merged(x.part, [old for old, _ in groups])
     part = _unmerged(merged, aval.shape, [new for _, new in groups])
-    if isinstance(x, Adapted):
+    if isinstance(x, Factored):
         factors = [_reshaped_factor(f, x.shape, aval.shape, groups) for f in x.arrays]
         grown = any(new.size > old.size for new, old in zip(factors, x.arrays, strict=True))
         too_large = grown and max(factor.size for factor in factors) >= math.prod(x.shape)
-        return None if too_large else x.changed(base, part, *factors)
+        loses_mask = x.masked_axes and (grown or part.size != x.part.size)
+        return None if too_large or loses_mask else x.changed(base, part, *factors)
     if part.size == x.part.size:
         layout = blocks.sharding(part, aval.sharding) if is_sharded(aval.sharding) else None
         return x.changed(base, part, lax.reshape(x.values, part.packed_shape, out_sharding=layout))
@@ -142,8 +159,12 @@ def _unmerged(merged: Block, shape: Shape, groups: list[list[int]]) -> Block:
     return Block.of(shape, lines)
 
 
-def indexed(x: Composite, base: LazyArray, sources: Mapping[Any, Line]) -> Value:
-    """A composite's elements at the indices `sources` along some axes. `base` is already cut."""
+def indexed(x: Value, root: LazyArray, sources: Mapping[Any, Line]) -> Value:
+    """A value's elements at the indices `sources` along some axes. `root` is already cut."""
+    return x.rebuilt(root, functools.partial(_indexed, sources)) if isinstance(x, Composite) else root
+
+
+def _indexed(sources: Mapping[Any, Line], x: Composite, base: Value) -> Value:
     shape = tuple(len(sources[a]) if a in sources else n for a, n in enumerate(x.shape))
     lines = list(x.part.axes)
     for axis in set(sources) & set(x.part.cut_axes):
@@ -162,29 +183,28 @@ def indexed(x: Composite, base: LazyArray, sources: Mapping[Any, Line]) -> Value
     return x.changed(base, part, *arrays)
 
 
-@rewrites(_KINDS, "slice")
-def _slice(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
-    strides = eqn.params["strides"] or [1] * len(x.shape)
-    ranges = map(range, eqn.params["start_indices"], eqn.params["limit_indices"], strides)
-    sources = {
-        a: np.arange(r.start, r.stop, r.step) for a, r in enumerate(ranges) if len(r) < x.shape[a]
-    }
-    return indexed(x, apply_lazily(eqn, x.base), sources)
+@rewrites((Composite, LazyArray), "slice")
+def _slice(_: Rewriter, eqn: JaxprEqn, x: Any) -> Rewritten:
+    shape, params = atom_shape(eqn.invars[0]), eqn.params
+    steps = params["strides"] or [1] * len(shape)
+    part = Block.of(shape, map(np.arange, params["start_indices"], params["limit_indices"], steps))
+    root = dataclasses.replace(apply_lazily(eqn, root_of(x)), source=root_of(x).source_of(part))
+    return indexed(x, root, {axis: part.axes[axis] for axis in part.cut_axes})
 
 
-@rewrites(_KINDS, "rev")
+@rewrites(Composite, "rev")
 def _reverse(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     sources = {axis: np.arange(x.shape[axis])[::-1] for axis in eqn.params["dimensions"]}
-    return indexed(x, apply_lazily(eqn, x.base), sources)
+    return indexed(x, apply_lazily(eqn, x.root), sources)
 
 
-@rewrites(_KINDS, "split")
-def _split(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
+@rewrites((Composite, LazyArray), "split")
+def _split(_: Rewriter, eqn: JaxprEqn, x: Any) -> Rewritten:
     edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
-    return [_piece(x, eqn.params["axis"], *span) for span in itertools.pairwise(edges)]
+    return [_piece(eqn, x, *span) for span in itertools.pairwise(edges)]
 
 
-@rewrites(_KINDS, "unstack")
+@rewrites(Composite, "unstack")
 def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
     axis = eqn.params["axis"]
 
@@ -193,15 +213,17 @@ def _unstack(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
             return lax.squeeze(array, [axis])
 
         if isinstance(piece, Composite):
-            return reshaped(piece, piece.base.then(squeeze), aval)
+            return piece.rebuilt(piece.root.then(squeeze), functools.partial(_reshaped, aval))
         return piece.then(squeeze) if isinstance(piece, LazyArray) else squeeze(piece)
 
-    return [squeezed(_piece(x, axis, i, i + 1), var.aval) for i, var in enumerate(eqn.outvars)]
+    return [squeezed(_piece(eqn, x, i, i + 1), var.aval) for i, var in enumerate(eqn.outvars)]
 
 
-def _piece(x: Composite, axis: Axis, start: int, stop: int) -> Value:
-    base = x.base.then(lambda array: lax.slice_in_dim(array, start, stop, axis=int(axis)))
-    return indexed(x, base, {axis: np.arange(start, stop)})
+def _piece(eqn: JaxprEqn, x: Any, start: int, stop: int) -> Value:
+    axis, line, root = int(eqn.params["axis"]), np.arange(start, stop), root_of(x)
+    source = root.source_of(Block.of(atom_shape(eqn.invars[0])).with_line(axis, line))
+    root = root.then(lambda array: lax.slice_in_dim(array, start, stop, axis=axis))
+    return indexed(x, dataclasses.replace(root, source=source), {axis: line})
 
 
 @rewrites(Patched, "pad")
@@ -220,72 +242,6 @@ def _pad(rewriter: Rewriter, eqn: JaxprEqn, x: Patched, padding: Value) -> Rewri
         Block.of(shape, lines),
     )
     return x.changed(base, part, x.take(Block.of(x.shape, kept))) if part.size else base
-
-
-@rewrites(_KINDS, "stack")
-def _stack(rewriter: Rewriter, eqn: JaxprEqn, *operands: Composite) -> Rewritten:
-    axis = eqn.params["axis"]
-    pieces = [rewriter.call(eqn, lambda array: lax.expand_dims(array, [axis]), x) for x in operands]
-    return _joined(rewriter, eqn, operands, pieces, axis)
-
-
-@rewrites(_KINDS, "concatenate")
-def _concatenate(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
-    return _joined(rewriter, eqn, operands, operands, eqn.params["dimension"])
-
-
-def _joined(
-    rewriter: Rewriter, eqn: JaxprEqn, operands: Sequence[Any], pieces: Sequence[Any], axis: Axis
-) -> Rewritten:
-    aval = aval_of(eqn.outvars[0])
-    kinds = {type(x) for x in pieces if isinstance(x, Composite)}
-    if len(kinds) > 1 or (is_sharded(aval.sharding) and aval.sharding.spec[axis] is not None):
-        return None
-    bases = [base_of(rewriter, x) for x in pieces]
-    starts = itertools.accumulate((base.shape[axis] for base in bases), initial=0)
-    trained = [
-        (x, x.part if isinstance(x, Composite) else Block.of(base.shape), start)
-        for x, base, start in zip(pieces, bases, starts, strict=False)
-        if isinstance(x, Composite) or rewriter.is_perturbed(x)
-    ]
-    part = Block.around(
-        own.with_line(axis, start + own.indices(axis), aval.shape) for _, own, start in trained
-    )
-    if kinds == {Adapted}:
-        if not all(isinstance(x, Composite) for x, _, _ in trained):
-            return None
-        terms = [_padded_factors(x, axis, start, aval.shape[axis]) for x, _, start in trained]
-        base = LazyArray.of(lax.concatenate(bases, int(axis)))
-        return Adapted(base, part, tuple(map(_ranks_joined, *terms)), leaves_of(pieces))
-    if part.is_whole:
-        return apply_to_whole(rewriter, eqn, operands)
-    packed = []
-    for x, own, _ in trained:
-        wanted = part.with_line(axis, own.axes[axis], own.shape)
-        packed.append(x.take(wanted) if isinstance(x, Patched) else blocks.take(wanted, x))
-    # A piece that trains is all in the part, so the base need not depend on it.
-    bases = [
-        jnp.zeros_like(base) if rewriter.is_perturbed(base) and base is x else base
-        for x, base in zip(pieces, bases, strict=True)
-    ]
-    base = LazyArray.of(lax.concatenate(bases, int(axis)))
-    return Patched(base, part, (lax.concatenate(packed, int(axis)),), leaves_of(pieces))
-
-
-def _padded_factors(x: Composite, axis: Axis, start: int, length: int) -> list[Any]:
-    """The factors of a piece, so that their product is zero in the other pieces' places."""
-    factors = list(x.arrays)
-    varying = [i for i, factor in enumerate(factors) if factor.shape[axis + 1] > 1]
-    for i in varying or [1]:
-        shape, widths = list(factors[i].shape), [(0, 0)] * factors[i].ndim
-        shape[axis + 1], widths[axis + 1] = x.shape[axis], (start, length - start - x.shape[axis])
-        factors[i] = jnp.pad(jnp.broadcast_to(factors[i], shape), widths)
-    return factors
-
-
-def _ranks_joined(*factors: Operand) -> Operand:
-    shape = np.broadcast_shapes(*(factor.shape[1:] for factor in factors))
-    return jnp.concatenate([jnp.broadcast_to(f, (len(f), *shape)) for f in factors])
 
 
 @rewrites(Patched, "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub")
