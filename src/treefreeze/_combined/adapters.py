@@ -24,6 +24,7 @@ from treefreeze._combined.composites import (
     Scaled,
     Value,
     Values,
+    arrays_in,
     common_dtype,
     levels,
     root_of,
@@ -36,7 +37,15 @@ from treefreeze._compat import ClosedJaxpr, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import Atom, atom_shape, aval_of, is_among, is_inexact
 from treefreeze._jaxpr.dataflow import LazyRun, dependents, perturbed_variables
 from treefreeze._jaxpr.derivatives import find_stale_rule
-from treefreeze._jaxpr.walk import apply, evaluate, has_side_effects, inline_calls, with_equations
+from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._jaxpr.walk import (
+    apply,
+    evaluate,
+    has_side_effects,
+    inline_calls,
+    map_sub_jaxprs,
+    with_equations,
+)
 from treefreeze._regions.arrays import in_device_memory, is_sharded
 from treefreeze._regions.region import Block, Line
 from treefreeze._rules.adapter import Adapter, over_layers
@@ -49,7 +58,7 @@ _UPDATES = {"scatter-add": lax.add, "scatter-mul": lax.mul, "scatter-sub": lax.s
 def adapted_leaf(
     adapter: Adapter, base: Any, part: Block, arrays: Operands, name: str
 ) -> Composite | str | None:
-    """A leaf with the layers in `part` adapted. If it must be built: why, or `None` for a vector."""
+    """A leaf with the layers in `part` adapted. If it is to be built, why; `None` for a vector."""
     if sum(n > 1 for n in base.shape[adapter.stacked :]) < 2:
         return None
     if in_device_memory(base) is not base:
@@ -85,6 +94,7 @@ def _staged(
     closed = jax.make_jaxpr(apply_to_layer)(*map(of_layer, avals))
     if any(map(has_side_effects, closed.eqns)) or find_stale_rule(closed, traces[0]):
         return None
+    closed = with_equations(closed, [_attributed(eqn, eqn) for eqn in closed.eqns])
     closed = whole = inline_calls(closed, lambda eqn: primitive_name(eqn) == "remat2")
     jaxpr, graph = closed.jaxpr, LazyRun(closed, [None] * len(avals))
     stopped = dependents(jaxpr, jaxpr.invars[1:]) - perturbed_variables(jaxpr, jaxpr.invars[1:])
@@ -107,6 +117,15 @@ def _staged(
         run = over_layers(functools.partial(evaluate, closed), stacked)
         closed = inline_calls(jax.make_jaxpr(run)([blocks.take(part, base), *arrays, *values]))
     return closed, values
+
+
+def _attributed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
+    """An equation, and all in it, on the line of `call`. Once inlined they would have no line."""
+    if eqn.primitive.name in PLAIN_CALLS:
+        eqn = map_sub_jaxprs(
+            eqn, lambda x: with_equations(x, [_attributed(e, call) for e in x.eqns])
+        )
+    return eqn.replace(source_info=call.source_info)
 
 
 def _layer_by_layer(fun: Callable[..., Any], lines: Sequence[Line], base: Any, arrays: Any) -> Any:
@@ -135,7 +154,7 @@ class AdapterRewriter(Rewriter):
         self.program, self.leaves, self.size = program, frozenset({name}), math.prod(shape)
         self.unbroadcast: dict[int, tuple[Operand, Operand]] = {}
         self._stacked = sum(n > 1 for n in shape[:stacked])
-        self._largest_thin = min(sum(array.size for array in arrays), self.size - 1)
+        self._trained = sum(array.size for array in arrays)
         self.mark_perturbed(arrays)
 
     def is_matrix(self, shape: Shape) -> bool:
@@ -160,7 +179,9 @@ class AdapterRewriter(Rewriter):
         factor = lax.expand_dims(array, range(len(shape) + 1 - array.ndim))
         # JAX lets an array that is not sharded meet any other.
         sharding = jax.typeof(factor).sharding
-        factor = jax.reshard(factor, sharding.update(spec=jax.P())) if is_sharded(sharding) else factor
+        factor = (
+            jax.reshard(factor, sharding.update(spec=jax.P())) if is_sharded(sharding) else factor
+        )
         return factor if factor.size < math.prod(shape) else None
 
     def matrix(self, value: Any, atom: Atom, shape: Shape) -> Any:
@@ -177,7 +198,10 @@ class AdapterRewriter(Rewriter):
         return Adapted(_zeros(aval), Block.of(aval.shape), factors, self.leaves)
 
     def whole(self, eqn: JaxprEqn, value: Value, why: str = "needs all of it") -> Operand:
-        is_thin = isinstance(value, Composite) and math.prod(value.shape) <= self._largest_thin
+        most = max(self._trained, sum(array.size for array in arrays_in(value)))
+        is_thin = isinstance(value, Composite) and math.prod(value.shape) <= min(
+            most, self.size - 1
+        )
         return self.array(value) if is_thin else super().whole(eqn, value, why)
 
     def _step(self, eqn: JaxprEqn, operands: Values) -> list[Any]:
@@ -200,7 +224,11 @@ def _zeros(aval: Any) -> LazyArray:
 def _trained_matrix(rewriter: AdapterRewriter, eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
     """The type of the result, if it is a matrix that trains. Frozen work is done as written."""
     is_trained = any(map(rewriter.is_perturbed, operands)) and is_inexact(eqn.outvars[0])
-    return aval_of(eqn.outvars[0]) if is_trained and rewriter.is_matrix(atom_shape(eqn.outvars[0])) else None
+    return (
+        aval_of(eqn.outvars[0])
+        if is_trained and rewriter.is_matrix(atom_shape(eqn.outvars[0]))
+        else None
+    )
 
 
 @rewrites(AdapterRewriter, "broadcast_in_dim")
@@ -208,7 +236,7 @@ def _broadcast(rewriter: AdapterRewriter, eqn: JaxprEqn, x: Value) -> Rewritten:
     aval, places = aval_of(eqn.outvars[0]), eqn.params["broadcast_dimensions"]
     if isinstance(x, Composite | LazyArray) or not is_inexact(eqn.outvars[0]):
         return None
-    if not places and rewriter.is_matrix(aval.shape) and rewriter.constant(eqn.invars[0]) == 0:
+    if not places and rewriter.constant(eqn.invars[0]) == 0:
         return _zeros(aval)
     result, thin = apply(eqn, [x]), rewriter.unbroadcast.get(id(x), (x, x))[1]
     if jnp.size(thin) < result.size:
@@ -242,15 +270,15 @@ def _dot(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
 
     if not numbers[0][0]:
         return rewriter.call(
-            eqn, lambda *xs: lax.mul(*(aligned(xs[i].astype(aval.dtype), i) for i in (0, 1))), *operands
+            eqn,
+            lambda *xs: lax.mul(*(aligned(xs[i].astype(aval.dtype), i) for i in (0, 1))),
+            *operands,
         )
-    # A rank may exceed the length of an axis, in a leaf that is small.
-    is_leaf = aval.size == rewriter.size and not any(
-        isinstance(x, Composite | LazyArray) for x in operands
-    )
-    if not (is_leaf or aval.size > max(map(math.prod, shapes))) or 0 in shapes[0]:
+    # A product with the leaf is done now, unless it takes only a thin slice of that.
+    of_leaf = any(isinstance(x := root_of(each), LazyArray) and not x.is_zero for each in operands)
+    if (of_leaf and aval.size <= max(map(math.prod, shapes))) or 0 in shapes[0]:
         return None
-    factors = [aligned(rewriter.array(x), side) for side, x in enumerate(operands)]
+    factors = [aligned(rewriter.whole(eqn, x), side) for side, x in enumerate(operands)]
     return rewriter.product(aval, *(lax.collapse(f, 0, len(numbers[0][0])) for f in factors))
 
 
@@ -273,7 +301,9 @@ def _scale(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Any) -> Rewritte
         if isinstance(other, Adapted) and not levels(other.base) and other.base.is_zero:
             scales = scales or (other.arrays if len(other.arrays[0]) == 1 else [])
         # A thin frozen array, as in VeRA, is scaled as it is.
-        is_thin = not isinstance(operands[side], Composite | LazyArray) and aval.size < rewriter.size
+        is_thin = (
+            not isinstance(operands[side], Composite | LazyArray) and aval.size < rewriter.size
+        )
         if x is not None and scales and not is_thin:
             for scale in map(multiplier, scales):
                 x = x and _scaled(rewriter, x, aval.shape, scale)
@@ -307,7 +337,11 @@ def _sum(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
     for side, x in enumerate((left, right)):
         for level in (level for level in levels(x) if isinstance(level, Adapted)):
             is_negated = side and eqn.primitive.name == "sub"
-            value = negated(level, value) if is_negated else level.changed(value, level.part, *level.arrays)
+            value = (
+                negated(level, value)
+                if is_negated
+                else level.changed(value, level.part, *level.arrays)
+            )
     return value
 
 
@@ -342,7 +376,10 @@ def _pad(rewriter: AdapterRewriter, eqn: JaxprEqn, x: Value, _: Value) -> Rewrit
 
 @rewrites(AdapterRewriter, "dynamic_update_slice", "scatter", *_UPDATES)
 def _write(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
-    aval, side = _trained_matrix(rewriter, eqn, operands), 2 if "scatter" in eqn.primitive.name else 1
+    aval, side = (
+        _trained_matrix(rewriter, eqn, operands),
+        2 if "scatter" in eqn.primitive.name else 1,
+    )
     if not aval or not (part := _written_part(rewriter, eqn)):
         return None
     x, update = rewriter.matrix(operands[0], eqn.invars[0], aval.shape), operands[side]
@@ -353,7 +390,11 @@ def _write(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Any) -> Rewritte
     piece = rewriter.call(
         eqn, lambda old, new: operation(old, new.reshape(old.shape)), cut(x, part), update
     )
-    piece = piece if rewriter.is_perturbed(piece) or isinstance(piece, Composite | LazyArray) else LazyArray.of(piece)
+    piece = (
+        piece
+        if rewriter.is_perturbed(piece) or isinstance(piece, Composite | LazyArray)
+        else LazyArray.of(piece)
+    )
     return written(x, part, piece) if isinstance(piece, Factored | LazyArray) else None
 
 
@@ -364,10 +405,15 @@ def _write_thin(
     if old is None or new is None or operands[-1].shape != part.packed_shape:
         return None
     sizes = zip(part.shape, part.axes, old.shape, new.shape, strict=True)
-    own = part.aligned(tuple(n if line is not None or max(a, b) > 1 else 1 for n, line, a, b in sizes))
+    own = part.aligned(
+        tuple(n if line is not None or max(a, b) > 1 else 1 for n, line, a, b in sizes)
+    )
     old, new = jnp.broadcast_to(old, own.shape), jnp.broadcast_to(new, own.packed_shape)
     result = apply(eqn, operands)
-    rewriter.unbroadcast[id(result)] = result, blocks.put(own, old, operation(blocks.take(own, old), new))
+    rewriter.unbroadcast[id(result)] = (
+        result,
+        blocks.put(own, old, operation(blocks.take(own, old), new)),
+    )
     return result
 
 
@@ -389,7 +435,9 @@ def _written_part(rewriter: AdapterRewriter, eqn: JaxprEqn) -> Block | None:
         # For each axis, where along it each element of the update goes.
         places: Any = [0 if axis in inserted else grid[next(windows)] for axis in range(len(shape))]
         for i, axis in enumerate(numbers.scatter_dims_to_operand_dims):
-            places[axis] = places[axis] + np.expand_dims(indices[..., i], numbers.update_window_dims)
+            places[axis] = places[axis] + np.expand_dims(
+                indices[..., i], numbers.update_window_dims
+            )
         lines = list(map(np.unique, places))
         found = [(x, line) for x, line in zip(places, lines, strict=True) if len(line) > 1]
         grid = [steps for steps in grid if steps.size > 1]
@@ -397,5 +445,5 @@ def _written_part(rewriter: AdapterRewriter, eqn: JaxprEqn) -> Block | None:
             return None
         if not all((x == line[a]).all() for (x, line), a in zip(found, grid, strict=True)):
             return None
-    is_inside = all(len(x) and 0 <= x[0] and x[-1] < n for x, n in zip(lines, shape, strict=True))
+    is_inside = all(len(x) and x[0] >= 0 and x[-1] < n for x, n in zip(lines, shape, strict=True))
     return Block.of(shape, lines) if is_inside else None

@@ -3,21 +3,23 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from treefreeze._calls.tracing import ShortTraceback, trace_call
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._combined.composites import Composite, as_composite, leaves_of
+from treefreeze._combined.adapters import adapted_leaf
+from treefreeze._combined.composites import Composite, LazyArray, Patched, leaves_of
 from treefreeze._combined.rewriter import Rewriter, blame
 from treefreeze._compat import trace_of
 from treefreeze._errors import quoted
 from treefreeze._jaxpr.derivatives import find_stale_rule
 from treefreeze._regions.picks import TracedPick
-from treefreeze._regions.region import Points
+from treefreeze._regions.region import Block, Points
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.split import Rest, combine_split, layout_of
 from treefreeze._split.values import model_leaves, trained_leaves, whole_leaf, with_derived
@@ -36,7 +38,7 @@ def combined(
 
     `combined(fun)(params, rest, *args)` equals `fun(combine(params, rest), *args)`, up to rounding.
     But under `jax.jit` it builds no full-size array, and no full-size gradient, for a leaf of which
-    only some rows, columns or layers, or two low-rank factors, train. That holds under `jax.grad`,
+    only some rows, columns or layers, or a thin adapter, train. That holds under `jax.grad`,
     `jvp`, `hessian` and `vmap`, with no change to `fun`. Outside `jit` nothing is saved, and `fun`
     may branch on values.
 
@@ -115,15 +117,21 @@ def _call_staged(
 
     def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
         name = layout.names[leaf.position]
-        if leaf.position in derived or not (composite := as_composite(leaf, base, values, name)):
+        composite = None if leaf.position in derived else _composite(leaf, base, values, name)
+        if isinstance(composite, str):
+            rewriter.fallbacks[name] = composite
+        if not isinstance(composite, Composite):
             return whole_leaf(leaf, base, values)
         builders[composite] = lambda: jnp.asarray(whole_leaf(leaf, base, values))
         return composite
 
     derived = {derivation.position for derivation in layout.derivations}
+    rewriter = Rewriter()
     leaves = trained_leaves(layout, arrays, build)
     if not builders:
-        return fun(layout.unflatten(with_derived(layout, leaves)), *args, **kwargs), {}
+        return fun(
+            layout.unflatten(with_derived(layout, leaves)), *args, **kwargs
+        ), rewriter.fallbacks
 
     def with_model(
         wholes: list[Array], fun: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -134,13 +142,15 @@ def _call_staged(
         return fun(model, *args, **kwargs)
 
     traces: list[object] = []
-    avals = [jax.make_jaxpr(builder)().out_avals[0] for builder in builders.values()]
+    wholes = [build if isinstance(x, Patched) else x.root.read for x, build in builders.items()]
+    avals = jax.make_jaxpr(lambda: [whole() for whole in wholes])().out_avals
     call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
     if stale := find_stale_rule(call.program, traces[0]):
         why = blame(stale, "has a rule that closes over a value computed in the function")
         model = layout.unflatten(model_leaves(layout, arrays))
-        return fun(model, *args, **kwargs), dict.fromkeys(leaves_of(list(builders)), why)
-    rewriter = Rewriter()
+        return fun(model, *args, **kwargs), rewriter.fallbacks | dict.fromkeys(
+            leaves_of(list(builders)), why
+        )
     rewriter.mark_perturbed(leaves[leaf.position] for leaf in layout.trained)
     results = rewriter.run(call.program, [*call.inputs, *builders])
     # If nothing reads a result, then nothing is built for it once the program is compiled.
@@ -149,6 +159,18 @@ def _call_staged(
         for x in results
     ]
     return call.finish(outputs), rewriter.fallbacks
+
+
+def _composite(leaf: TrainedLeaf, base: Any, values: Any, name: str) -> Composite | str | None:
+    """A leaf as a composite, from the arguments of `whole_leaf`; or why its adapter allows none."""
+    pick, form = leaf.pick, cast("Any", leaf.form)
+    is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
+    if not (form.keeps_base or is_known) or not (base := jnp.asarray(base)).size:
+        return None
+    part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
+    if form.keeps_base:
+        return adapted_leaf(form, base, part, values, name)
+    return Patched(LazyArray.of(base), part, (values,), frozenset({name}))
 
 
 def why_no_saving(pick: TracedPick) -> str | None:

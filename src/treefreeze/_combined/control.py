@@ -297,7 +297,9 @@ def _reader(rewriter: Rewriter, x: Value, steps: range, length: int) -> _RowSour
         return piece, lambda _, row: row
 
     def by_step(factor: Operand) -> Operand:
-        return jnp.broadcast_to(jnp.moveaxis(factor, 1, 0), (len(steps), len(factor), *factor.shape[2:]))
+        return jnp.broadcast_to(
+            jnp.moveaxis(factor, 1, 0), (len(steps), len(factor), *factor.shape[2:])
+        )
 
     def read(index: Operand, rows: Any) -> Value:
         row = _row(stack, index) if rows[0] is None else LazyArray.of(rows[0])

@@ -2,12 +2,10 @@
 
 import collections
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -54,7 +52,7 @@ def _joined(
     lengths = [atom_shape(a)[axis] if len(atom_shape(a)) == aval.ndim else 1 for a in eqn.invars]
     lines = np.split(np.arange(aval.shape[axis]), np.cumsum(lengths)[:-1])
     if any(isinstance(x, Factored) for x in pieces):
-        if any(rewriter.is_perturbed(x) and not levels(x) or type(x) is Patched for x in pieces):
+        if any((rewriter.is_perturbed(x) and not levels(x)) or type(x) is Patched for x in pieces):
             return None
         roots = [root_of(x) for x in pieces]
         root = LazyArray(lambda: lax.concatenate(list(map(rewriter.array, roots)), int(axis)))
@@ -108,11 +106,16 @@ def _factors_joined(
     """The levels of all the pieces on their joined `root`. Each piece is at one of the `lines`."""
     placed = [(x, line) for piece, line in zip(pieces, lines, strict=True) for x in levels(piece)]
     value: Any = root
-    shared, counts = set(), collections.Counter(id(x.arrays[0]) for x, _ in placed if not x.masked_axes)
+    shared, counts = (
+        set(),
+        collections.Counter(id(x.arrays[0]) for x, _ in placed if not x.masked_axes),
+    )
     for x, line in sorted(placed, key=lambda pair: not isinstance(pair[0], Scaled)):
         part, first = x.part.with_line(axis, line[x.part.indices(axis)], shape), x.arrays[0]
         if not isinstance(x, Scaled):
-            varying = [f for f in x.arrays if f.shape[axis + 1] > 1] or [min(x.arrays, key=jnp.size)]
+            varying = [f for f in x.arrays if f.shape[axis + 1] > 1] or [
+                min(x.arrays, key=jnp.size)
+            ]
             factors = [
                 _padded(f, 0, axis, line, shape) if any(f is v for v in varying) else f
                 for f in x.arrays
@@ -122,7 +125,9 @@ def _factors_joined(
                 continue
             shared.add(id(first))
             part, factors = part.widened([axis]), [first]
-        elif first.shape[axis + 1] == 1 and (x.masked_axes or first.size * shape[axis] >= math.prod(shape)):
+        elif first.shape[axis + 1] == 1 and (
+            x.masked_axes or first.size * shape[axis] >= math.prod(shape)
+        ):
             factors = [first]
         else:
             factors = [_padded(first, 1, axis, line, shape)]
@@ -157,7 +162,9 @@ def written(x: Any, part: Block, piece: Any) -> Value:
         root = old
     else:
         root = LazyArray(lambda: blocks.put(band, old.read(), new.read()))
-    return _factors_joined(root, part.shape, axis, [cut(x, whole.with_line(axis, lines[0])), piece], lines)
+    return _factors_joined(
+        root, part.shape, axis, [cut(x, whole.with_line(axis, lines[0])), piece], lines
+    )
 
 
 def is_same_source(left: Any, right: Any) -> bool:

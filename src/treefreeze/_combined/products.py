@@ -91,10 +91,15 @@ def _dot_in_pieces(
 
     def product(*arrays: Operand) -> Operand:
         def piece(span: tuple[int, int]) -> Operand:
-            return apply(eqn, [
-                lax.slice_in_dim(x, *span, axis=labels.index(own[axis])) if own[axis] in labels else x
-                for x, labels in zip(arrays, _pair(own, others, side), strict=True)
-            ])
+            return apply(
+                eqn,
+                [
+                    lax.slice_in_dim(x, *span, axis=labels.index(own[axis]))
+                    if own[axis] in labels
+                    else x
+                    for x, labels in zip(arrays, _pair(own, others, side), strict=True)
+                ],
+            )
 
         pieces = list(map(piece, itertools.pairwise(edges)))
         if own[axis] in result:
@@ -267,7 +272,9 @@ def _convolution(rewriter: Rewriter, eqn: JaxprEqn, x: Value, w: Any) -> Rewritt
     image, kernel, result = eqn.params["dimension_numbers"]
     own, inputs, outputs = ([(name, a) for a in range(x.ndim)] for name in ("w", "x", "y"))
     inputs[image[1]], outputs[result[1]] = own[kernel[1]], own[kernel[0]]
-    is_factored = all(not a.masked_axes if isinstance(a, Scaled) else _channel_factor(eqn, a) for a in levels(w))
+    is_factored = all(
+        not a.masked_axes if isinstance(a, Scaled) else _channel_factor(eqn, a) for a in levels(w)
+    )
     if not is_factored or eqn.params.get("out_sharding") is not None:
         return None
     if not _can_move_scales(w, eqn.invars[0], own, inputs, outputs):
@@ -295,7 +302,7 @@ def _patched_convolution(eqn: JaxprEqn, x: Operand, w: Patched) -> Any:
 
 
 def _channel_factor(eqn: JaxprEqn, w: Factored) -> Any:
-    """A factor that varies along a channel axis alone, the other factor, and that axis; or `None`."""
+    """A factor that varies along a channel axis alone, the other, and that axis; or `None`."""
     channels = eqn.params["dimension_numbers"][1][:2]
     for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), channels):
         is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]

@@ -21,10 +21,7 @@ from treefreeze._combined.composites import (
     Factored,
     LazyArray,
     Patched,
-    Scaled,
     Value,
-    leaves_of,
-    levels,
     root_of,
 )
 from treefreeze._combined.rewriter import (
@@ -33,19 +30,17 @@ from treefreeze._combined.rewriter import (
     apply_lazily,
     apply_packed,
     apply_to_whole,
-    base_of,
     rewrites,
 )
-from treefreeze._jaxpr.atoms import atom_shape, aval_of
+from treefreeze._jaxpr.atoms import atom_shape
 from treefreeze._jaxpr.primitives import RETYPINGS
 from treefreeze._jaxpr.walk import apply
 from treefreeze._regions.arrays import is_sharded
-from treefreeze._regions.region import Axis, Block, Line
+from treefreeze._regions.region import Block, Line
 from treefreeze._types import Operand, Shape
 
 # Runs of axes that hold the same elements, before and after a reshape.
 Groups = Sequence[tuple[list[int], list[int]]]
-
 
 
 @rewrites(LazyArray, "broadcast_in_dim", "reshape", "squeeze", "transpose", *RETYPINGS)
@@ -161,7 +156,9 @@ def _unmerged(merged: Block, shape: Shape, groups: list[list[int]]) -> Block:
 
 def indexed(x: Value, root: LazyArray, sources: Mapping[Any, Line]) -> Value:
     """A value's elements at the indices `sources` along some axes. `root` is already cut."""
-    return x.rebuilt(root, functools.partial(_indexed, sources)) if isinstance(x, Composite) else root
+    return (
+        x.rebuilt(root, functools.partial(_indexed, sources)) if isinstance(x, Composite) else root
+    )
 
 
 def _indexed(sources: Mapping[Any, Line], x: Composite, base: Value) -> Value:
