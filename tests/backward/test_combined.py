@@ -100,7 +100,7 @@ def test_one_element_of_an_adapted_weight_broadcasts():
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("in_axis", [0, 1, (1, 2), (0, 2), 2], ids=str)
+@pytest.mark.parametrize("in_axis", [0, (1,), (1, 2), (0, 2), (2,)], ids=str)
 def test_a_kernel_may_be_factored_along_any_axes(in_axis):
     halves = cases.adapted(W, True, {"in_axis": in_axis})
     assert_matches_combine(jax.value_and_grad, loss_of(cases.convolve), *halves)

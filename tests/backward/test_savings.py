@@ -272,7 +272,7 @@ def test_a_low_rank_gradient_costs_little_more_flops_and_memory_than_the_forward
     assert scratch(lowered) < w.nbytes / 5
 
 
-@pytest.mark.parametrize("in_axis", [0, 1, (1, 2)], ids=str)
+@pytest.mark.parametrize("in_axis", [0, (1,), (1, 2)], ids=str)
 def test_a_kernel_that_is_factored_along_its_channels_does_not_fall_back(in_axis, log):
     halves = cases.adapted(normal(*SHAPE), True, {"in_axis": in_axis})
     jax.make_jaxpr(tfz.combined(convolve))(*halves)
