@@ -116,11 +116,8 @@ def _call_staged(
     builders: dict[Composite, Callable[[], Any]] = {}
 
     def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
-        name = layout.names[leaf.position]
-        composite = None if leaf.position in derived else _composite(leaf, base, values, name)
-        if isinstance(composite, str):
-            rewriter.fallbacks[name] = composite
-        if not isinstance(composite, Composite):
+        name, is_derived = layout.names[leaf.position], leaf.position in derived
+        if is_derived or not (composite := _composite(rewriter, leaf, base, values, name)):
             return whole_leaf(leaf, base, values)
         builders[composite] = lambda: jnp.asarray(whole_leaf(leaf, base, values))
         return composite
@@ -161,15 +158,17 @@ def _call_staged(
     return call.finish(outputs), rewriter.fallbacks
 
 
-def _composite(leaf: TrainedLeaf, base: Any, values: Any, name: str) -> Composite | str | None:
-    """A leaf as a composite, from the arguments of `whole_leaf`; or why its adapter allows none."""
+def _composite(
+    rewriter: Rewriter, leaf: TrainedLeaf, base: Any, values: Any, name: str
+) -> Composite | None:
+    """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
     pick, form = leaf.pick, cast("Any", leaf.form)
     is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
     if not (form.keeps_base or is_known) or not (base := jnp.asarray(base)).size:
         return None
     part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
     if form.keeps_base:
-        return adapted_leaf(form, base, part, values, name)
+        return adapted_leaf(rewriter, form, base, part, values, name)
     return Patched(LazyArray.of(base), part, (values,), frozenset({name}))
 
 

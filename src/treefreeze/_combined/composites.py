@@ -209,8 +209,8 @@ def arrays_in(value: Value) -> Operands:
     return [array for level in levels(value) for array in level.arrays]
 
 
-def common_dtype(*arrays: Operand) -> np.dtype:
-    """The dtype that holds all of these, even if the user's code forbids promotion."""
+def common_dtype(*arrays: Any) -> np.dtype:
+    """The dtype that holds all of these arrays or dtypes, even if the user's code forbids promotion."""
     with jax.numpy_dtype_promotion("standard"):
         # JAX promotes no 8-bit float, and every wider one holds it.
         return jnp.result_type(*(x for x in arrays if jnp.result_type(x).itemsize > 1), 0.0)

@@ -62,15 +62,11 @@ def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     if masked := [level for level in levels(w) if level.masked_axes]:
         return _dot_in_pieces(rewriter, eqn, side, masked[0], operands)
     if isinstance(w, Factored):
-        own, others, result = _labels(eqn, side)
-        if not _can_move_scales(w, eqn.invars[1 - side], own, others, result):
+        if not _can_move_scales(w, eqn.invars[1 - side], *_labels(eqn, side)):
             return None
-
-        def frozen(x: Operand) -> Operand:
-            return w.root.use(lambda base: apply(eqn, _pair(base, x, side)))
-
-        update = functools.partial(_adapted_dot, eqn, side)
-        product = functools.partial(_factored, w, (own, others, result), frozen, update)
+        product = functools.partial(
+            _factored_dot, eqn, rewriter.transposes.get(eqn.outvars[0]), side, w
+        )
     else:
         plain = isinstance(x, Composite) or not is_inexact(eqn.invars[side])
         product = functools.partial(_patched_dot, eqn, side, w, plain)
@@ -89,19 +85,12 @@ def _dot_in_pieces(
         return None
     edges = sorted({0, int(line[0]), int(line[-1]) + 1, level.shape[axis]})
 
-    def product(*arrays: Operand) -> Operand:
-        def piece(span: tuple[int, int]) -> Operand:
-            return apply(
-                eqn,
-                [
-                    lax.slice_in_dim(x, *span, axis=labels.index(own[axis]))
-                    if own[axis] in labels
-                    else x
-                    for x, labels in zip(arrays, _pair(own, others, side), strict=True)
-                ],
-            )
+    def cut(x: Operand, labels: Labels, span: tuple[int, int]) -> Operand:
+        return lax.slice_in_dim(x, *span, 1, labels.index(own[axis])) if own[axis] in labels else x
 
-        pieces = list(map(piece, itertools.pairwise(edges)))
+    def product(*arrays: Operand) -> Operand:
+        pairs = list(zip(arrays, _pair(own, others, side), strict=True))
+        pieces = [apply(eqn, [cut(*x, span) for x in pairs]) for span in itertools.pairwise(edges)]
         if own[axis] in result:
             return lax.concatenate(pieces, result.index(own[axis]))
         return functools.reduce(lax.add, pieces)
@@ -180,7 +169,7 @@ def _can_move_scales(w: Factored, x: Atom, own: Labels, inputs: Labels, result: 
 
 def _factored(
     w: Value,
-    labels: tuple[Labels, Labels, Labels],
+    labels: Sequence[Labels],
     frozen: Callable[[Operand], Operand],
     update: Callable[[Factored, Operand], Operand],
     x: Operand,
@@ -208,14 +197,31 @@ def _factored(
     return with_base(times(x, inputs))
 
 
-def _adapted_dot(eqn: JaxprEqn, side: int, w: Factored, x: Operand) -> Operand:
-    (own, others, result), aval = _labels(eqn, side), aval_of(eqn.outvars[0])
+def _factored_dot(
+    eqn: JaxprEqn, transpose: JaxprEqn | None, side: int, w: Factored, x: Operand
+) -> Operand:
+    """XLA folds a `transpose` of the result into a product only if nothing comes between them."""
+    own, others, result = _labels(eqn, side)
+    order = transpose.params["permutation"] if transpose else range(len(result))
+    labels = own, others, [result[axis] for axis in order]
+
+    def frozen(x: Operand) -> Operand:
+        return w.root.use(lambda base: lax.transpose(apply(eqn, _pair(base, x, side)), order))
+
+    update = functools.partial(
+        _adapted_dot, eqn.replace(outvars=(transpose or eqn).outvars), labels
+    )
+    return lax.transpose(_factored(w, labels, frozen, update, x), np.argsort(order).tolist())
+
+
+def _adapted_dot(eqn: JaxprEqn, axes: Sequence[Labels], w: Factored, x: Operand) -> Operand:
+    (own, others, result), aval = axes, aval_of(eqn.outvars[0])
     # The zeros around a slice are left out, unless that would move data between devices.
     part = w.part if w.part.spans() and aval.sharding.mesh.empty else Block.of(w.shape)
     x = blocks.take(_on_labels(part, own, x.shape, others), x)
     ranked = Block((1, *w.shape), (None, *part.axes))
     factors = [_varying(blocks.take(ranked.aligned(f.shape), f), own) for f in w.arrays]
-    dtype = common_dtype(x, np.zeros((), aval.dtype), *w.arrays)
+    dtype = common_dtype(x, aval.dtype, *w.arrays)
     lengths = dict(zip([*own, *others], [*part.packed_shape, *x.shape], strict=True))
     new = LabelledArray(x.astype(dtype), others)
 
@@ -303,8 +309,8 @@ def _patched_convolution(eqn: JaxprEqn, x: Operand, w: Patched) -> Any:
 
 def _channel_factor(eqn: JaxprEqn, w: Factored) -> Any:
     """A factor that varies along a channel axis alone, the other, and that axis; or `None`."""
-    channels = eqn.params["dimension_numbers"][1][:2]
-    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), channels):
+    outputs, inputs, *_ = eqn.params["dimension_numbers"][1]
+    for (thin, other), axis in itertools.product((w.arrays, w.arrays[::-1]), (outputs, inputs)):
         is_alone = thin.size == len(thin) * w.shape[axis] == len(thin) * thin.shape[axis + 1]
         if is_alone and other.shape[axis + 1] == 1:
             return thin, other, axis

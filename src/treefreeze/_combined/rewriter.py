@@ -3,13 +3,14 @@
 import collections
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 from jax.sharding import NamedSharding
 
 from treefreeze._combined import blocks
@@ -54,11 +55,13 @@ class Rewriter:
     Attributes:
         fallbacks: For each leaf whose full array had to be built, why.
         path: The equations that enclose the jaxpr, outermost first.
+        transposes: For a variable that is transposed next, that equation.
     """
 
     def __init__(self, path: Sequence[JaxprEqn] = ()) -> None:
         self.fallbacks: dict[str, str] = {}
         self.path = path
+        self.transposes: dict[Var, JaxprEqn] = {}
         # All are by `id`, and hold the value so that its `id` is not used again.
         self._perturbed = collections.ChainMap[int, Any]()
         self._after_custom_vjp = collections.ChainMap[int, Any]()
@@ -74,6 +77,9 @@ class Rewriter:
         return inner
 
     def run(self, closed: ClosedJaxpr, args: Sequence[Any]) -> Values:
+        for before, eqn in itertools.pairwise(closed.eqns):
+            if eqn.primitive.name == "transpose" and list(before.outvars) == list(eqn.invars):
+                self.transposes[before.outvars[0]] = eqn
         return evaluate(closed, args, self._step)
 
     def call(self, eqn: JaxprEqn, fun: Callable[..., Any], *values: Value) -> Value:
@@ -127,8 +133,8 @@ class Rewriter:
         name = primitive_name(eqn)
         kinds = [type(x) for x in operands if isinstance(x, Composite)]
         kinds = kinds or [LazyArray for x in operands if isinstance(x, LazyArray)]
-        if results := self._attempt(eqn, operands, _RULES.get((name, type(self)))):
-            pass
+        if own := self._attempt(eqn, operands, _RULES.get((name, type(self)))):
+            results = own
         elif not kinds:
             results = bind(eqn, operands)
         elif name in PLAIN_CALLS:
