@@ -107,6 +107,8 @@ CHEAP = {
     "add padded": lambda w, p: w + jnp.pad(p["b"][2:] @ p["a"], ((2, 0), (0, 0))),
     "add joined": lambda w, p: w + jnp.vstack([jnp.zeros_like(w[:2]), p["b"][2:] @ p["a"]]),
     "add written": lambda w, p: w + jnp.zeros(w.shape).at[2:].set(p["b"][2:] @ p["a"]),
+    "add to one row": lambda w, p: w.at[0].add(p["h"]).at[-1:].add(p["b"][:1] @ p["a"]),
+    "multiply one line": lambda w, p: w.at[1].multiply(p["s"][0]).at[:, :1].multiply(p["b"][:, :1]),
     "multiply rows": lambda w, p: w.at[MIDDLE].multiply(p["g"][MIDDLE, None]),
     "multiply odd columns": lambda w, p: w.at[:, ODD].multiply(p["h"][ODD]),
     "multiply columns of rows": lambda w, p: w.at[MIDDLE].multiply(p["h"]),

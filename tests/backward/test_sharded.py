@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from backward import cases
+from backward import adapters, cases
 from backward.cases import SHAPE, USES, X, assert_close, block_mask, loss_of, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -127,3 +127,20 @@ def test_inside_shard_map_the_devices_gradients_are_summed(mesh):
     )
     found = jax.jit(gradient)(place(w, mesh), place(X, mesh, "data"), place(ids, mesh, "data"))
     assert_close(found, np.where(MASKS[1], jax.grad(loss)(w, X, ids), 0))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", ["dora", "rows", "add to rows"])
+@pytest.mark.parametrize("spec", [("model",), (None, "model"), (None, None, "model")], ids=str)
+def test_an_adapter_on_a_sharded_stack_has_the_gradient_of_combine(name, spec, mesh, caplog):
+    def loss(w):
+        layout = NamedSharding(mesh, P()) if mesh.explicit_axes else None
+        return jnp.sin(jnp.einsum("bi,loi->lbo", X, w, out_sharding=layout)).sum()
+
+    if name == "add to rows" and mesh.explicit_axes:
+        pytest.skip("JAX cannot type this write without `out_sharding`")
+    caplog.set_level("INFO", "treefreeze")
+    with jax.set_mesh(mesh):
+        halves = adapters.split(place(normal(*SHAPE), mesh, *spec), adapters.CHEAP[name])
+        cases.assert_matches_combine(jax.grad, loss, *halves)
+    assert not caplog.messages

@@ -210,7 +210,7 @@ def arrays_in(value: Value) -> Operands:
 
 
 def common_dtype(*arrays: Any) -> np.dtype:
-    """The dtype that holds all of these arrays or dtypes, even if the user's code forbids promotion."""
+    """The dtype that holds these arrays or dtypes, even if the user's code forbids promotion."""
     with jax.numpy_dtype_promotion("standard"):
         # JAX promotes no 8-bit float, and every wider one holds it.
         return jnp.result_type(*(x for x in arrays if jnp.result_type(x).itemsize > 1), 0.0)

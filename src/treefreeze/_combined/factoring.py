@@ -4,7 +4,6 @@ They make composites of plain arrays. They hold only inside that function, so th
 activations never become composite, and only where something trains, so that frozen work is exact.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,14 +58,20 @@ class AdapterRewriter(Rewriter):
         super().__init__()
         self.program, self.leaves, self.size = program, frozenset({name}), math.prod(shape)
         self.unbroadcast: dict[int, tuple[Operand, Operand]] = {}
-        self._stacked = sum(n > 1 for n in shape[:stacked])
+        self._stack = shape[:stacked]
         self._trained = sum(array.size for array in arrays)
         self.mark_perturbed(arrays)
 
+    def is_vector(self, shape: Shape) -> bool:
+        """Whether each layer of an array varies along one axis at most."""
+        return sum(n > 1 for n in shape) <= sum(n > 1 for n in self._stack) + 1
+
     def trained_matrix(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
-        """The type of an equation's result, if each of its layers is a matrix that trains."""
+        """The type of an equation's result, if it trains, and is a matrix or a row of the leaf."""
+        shape = atom_shape(eqn.outvars[0])
         is_trained = any(map(self.is_perturbed, operands)) and is_inexact(eqn.outvars[0])
-        is_matrix = sum(n > 1 for n in atom_shape(eqn.outvars[0])) > self._stacked + 1
+        is_row = len(shape) > len(self._stack) + 1 and any(map(_has_leaf, operands))
+        is_matrix = is_row or not self.is_vector(shape)
         return aval_of(eqn.outvars[0]) if is_trained and is_matrix else None
 
     def constant(self, atom: Atom) -> np.ndarray | None:
@@ -78,24 +83,23 @@ class AdapterRewriter(Rewriter):
             return None
 
     def thin(self, value: Value, atom: Atom, shape: Shape) -> Any:
-        """An operand as a factor of rank 1, if it is smaller than the `shape` that it meets."""
+        """An operand as a factor of rank 1, if it is a vector or smaller than its result."""
+        own = atom_shape(atom)
         if id(value) in self.unbroadcast:
-            value = self.unbroadcast[id(value)][1]
-        elif math.prod(atom_shape(atom)) >= math.prod(shape):
+            own = (value := self.unbroadcast[id(value)][1]).shape
+        if own == shape and (_is_deferred(value) or not self.is_vector(own)):
             return None
         array = jnp.asarray(self.array(value))
         # An array that is not sharded may meet any other.
         if is_sharded(sharding := jax.typeof(array).sharding):
             array = jax.reshard(array, sharding.update(spec=jax.P()))
-        factor = lax.expand_dims(array, range(len(shape) + 1 - array.ndim))
-        return factor if factor.size < math.prod(shape) else None
+        return lax.expand_dims(array, range(len(shape) + 1 - array.ndim))
 
     def as_base(self, value: Value) -> Any:
         """A value that is factored or frozen, as the base for a composite."""
         if _is_deferred(value):
             return value
-        is_plain = self.is_perturbed(value) or id(value) in self.unbroadcast
-        return None if is_plain else LazyArray.of(value)
+        return None if self.is_perturbed(value) else LazyArray.of(value)
 
     def product(self, aval: Any, *factors: Operand) -> Adapted:
         """An array of type `aval` that is the product of two factors."""
@@ -118,6 +122,10 @@ class AdapterRewriter(Rewriter):
 
 def _is_deferred(value: Value) -> bool:
     return isinstance(value, Composite | LazyArray)
+
+
+def _has_leaf(value: Value) -> bool:
+    return _is_deferred(value) and not root_of(value).is_zero
 
 
 def _zeros(aval: Any) -> LazyArray:
@@ -170,8 +178,8 @@ def _dot(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
     if not count:
         return rewriter.call(eqn, elementwise, *operands)
     # A product with the leaf is done now, unless it takes only a thin slice of that.
-    has_leaf = any(isinstance(x, LazyArray) and not x.is_zero for x in map(root_of, operands))
-    if (has_leaf and aval.size <= max(map(math.prod, shapes))) or 0 in shapes[0]:
+    is_thinner = aval.size <= max(map(math.prod, shapes))
+    if (is_thinner and any(map(_has_leaf, operands))) or 0 in shapes[0]:
         return None
     factors = [aligned(side, rewriter.whole(eqn, x)) for side, x in enumerate(operands)]
     return rewriter.product(aval, *(lax.collapse(factor, 0, count) for factor in factors))
@@ -231,9 +239,9 @@ def _sum(rewriter: AdapterRewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
     value = _sum_of_scaled(
         rewriter, eqn, left[0].base if left else terms[0], right[0].base if right else terms[1]
     )
-    right = [negated(x, x.base) for x in right] if eqn.primitive.name == "sub" else right
-    for level in left + right if value else []:
-        value = dataclasses.replace(level, base=value)
+    right: Any = [negated(x, x.base) for x in right] if eqn.primitive.name == "sub" else right
+    for level in left + right:
+        value = value and level.changed(value, level.part, *level.arrays)
     return value
 
 
