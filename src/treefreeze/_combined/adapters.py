@@ -46,11 +46,15 @@ def adapted_leaf(
         return None
     if jax.typeof(base).memory_space != jax.memory.Space.Device:
         return declined("it is in the host's memory")
-    if not (staged := _staged(adapter, base, part, arrays)):
+    # Most of a model's leaves are alike, and one trace serves them all.
+    key = adapter.rule, part.packed_shape, *map(jax.typeof, [base, *arrays])
+    if key not in rewriter.adapters:
+        rewriter.adapters[key] = _staged(adapter, base, part, arrays)
+    if not (staged := rewriter.adapters[key]):
         return declined("its adapter has a side effect, or a derivative rule with a closure")
     (program, held), stack = staged, LazyArray(lambda: base, source=(base, Block.of(base.shape)))
     inner = AdapterRewriter(program, name, part.packed_shape, adapter.stacked, arrays)
-    [value] = inner.run(program, [stack.take(part), *arrays, *held])
+    [value] = inner.run(program, [stack.take(part), *arrays, *held(base, part, arrays)])
     if inner.fallbacks or not isinstance(value, Factored):
         return declined(inner.fallbacks.get(name, "its adapter neither scales it nor adds to it"))
     leaf = written(stack, part, value)
@@ -60,8 +64,8 @@ def adapted_leaf(
 
 def _staged(
     adapter: Adapter, base: Any, part: Block, arrays: Operands
-) -> tuple[ClosedJaxpr, Operands] | None:
-    """The adapter as a program of the packed layers, its arrays and its held values; and those.
+) -> tuple[ClosedJaxpr, Callable[[Any, Block, Operands], Operands]] | None:
+    """The adapter as a program of the packed layers, its arrays and held values; and their source.
 
     A held value depends on the arrays but has no gradient, as DoRA's norm. It may need a whole
     layer, so it is computed as it was written, for one layer at a time.
@@ -86,22 +90,26 @@ def _staged(
     stopped -= {e.outvars[0] for e in jaxpr.eqns if e.primitive.name == "broadcast_in_dim"}
     eqns = graph.ancestors(jaxpr.outvars, lambda var: var not in stopped)
     atoms = [*(atom for eqn in eqns for atom in eqn.invars), *jaxpr.outvars]
-    held, values = list(dict.fromkeys(atom for atom in atoms if is_among(atom, stopped))), []
+    held = list(dict.fromkeys(atom for atom in atoms if is_among(atom, stopped)))
     info = jaxpr.debug_info.with_unknown_names()
     closed = with_equations(closed, eqns, invars=[*jaxpr.invars, *held], debug_info=info)
 
     def compute(layer: Operand, arrays: Operands) -> Operands:
         return LazyRun(whole, [layer, *arrays]).values(held)
 
-    if held and any(any(aval.sharding.spec[:stacked]) for aval in avals):
-        values = over_layers(compute, stacked)(blocks.take(part, base), lax.stop_gradient(arrays))
-    elif held:
-        lines = list(map(part.indices, range(stacked)))
-        values = _layer_by_layer(compute, lines, base, lax.stop_gradient(arrays))
+    def held_values(base: Any, part: Block, arrays: Operands) -> Operands:
+        if not held:
+            return []
+        arrays = lax.stop_gradient(arrays)
+        if any(any(aval.sharding.spec[:stacked]) for aval in avals):
+            return over_layers(compute, stacked)(blocks.take(part, base), arrays)
+        return _layer_by_layer(compute, list(map(part.indices, range(stacked))), base, arrays)
+
     if stacked:
+        inputs = jax.make_jaxpr(lambda: [blocks.take(part, base), *arrays, *held_values(base, part, arrays)])()
         run = over_layers(functools.partial(evaluate, closed), stacked)
-        closed = inline_calls(jax.make_jaxpr(run)([blocks.take(part, base), *arrays, *values]))
-    return closed, values
+        closed = inline_calls(jax.make_jaxpr(run)(inputs.out_avals))
+    return closed, held_values
 
 
 def _attributed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:

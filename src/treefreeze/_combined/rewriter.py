@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -55,12 +55,14 @@ class Rewriter:
     Attributes:
         fallbacks: For each leaf whose full array had to be built, why.
         path: The equations that enclose the jaxpr, outermost first.
+        adapters: The adapters that have been traced, by their rule and types.
         transposes: For a variable that is transposed next, that equation.
     """
 
     def __init__(self, path: Sequence[JaxprEqn] = ()) -> None:
         self.fallbacks: dict[str, str] = {}
         self.path = path
+        self.adapters: dict[Hashable, Any] = {}
         self.transposes: dict[Var, JaxprEqn] = {}
         # All are by `id`, and hold the value so that its `id` is not used again.
         self._perturbed = collections.ChainMap[int, Any]()
