@@ -106,7 +106,9 @@ def _staged(
         return _layer_by_layer(compute, list(map(part.indices, range(stacked))), base, arrays)
 
     if stacked:
-        inputs = jax.make_jaxpr(lambda: [blocks.take(part, base), *arrays, *held_values(base, part, arrays)])()
+        inputs = jax.make_jaxpr(
+            lambda: [blocks.take(part, base), *arrays, *held_values(base, part, arrays)]
+        )()
         run = over_layers(functools.partial(evaluate, closed), stacked)
         closed = inline_calls(jax.make_jaxpr(run)(inputs.out_avals))
     return closed, held_values
