@@ -62,6 +62,7 @@ nav:
   - Whole jobs:
       - fine-tuning.md
       - adapters.md
+      - peft.md
       - fitting.md
       - recipes.md
       - checkpoints.md

@@ -1,10 +1,13 @@
 """Small models with PyTorch's names, and PEFT's files as read and written by hand."""
 
 import json
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import safetensors.numpy
 
 import treefreeze as tfz
@@ -15,6 +18,16 @@ ROWS = "token_adapter.trainable_tokens_delta"
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def from_manual(name):
+    """What a block of the page on adapters defines as `name`. That block must stand alone."""
+    page = (Path(__file__).parents[1] / "docs/adapters.md").read_text("utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (code,) = (block for block in blocks if re.search(rf"^(def )?{name}\b", block, re.MULTILINE))
+    namespace = {"jax": jax, "jnp": jnp, "optax": optax, "tfz": tfz}
+    exec(code, namespace)
+    return namespace[name]
 
 
 def llama(layers=2, width=4, head=True):

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import optax
 import pytest
+from adapters import from_manual, lora
 
 import treefreeze as tfz
 
@@ -72,3 +75,14 @@ def test_example_runs_and_passes_its_own_checks(script, capsys, monkeypatch):
 def test_the_api_page_has_every_public_name():
     documented = re.findall(r"^::: treefreeze\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(documented) == sorted(tfz.__all__)
+
+
+@pytest.mark.parametrize("has_rest", [False, True])
+def test_the_manuals_spec_for_up_factors_takes_nothing_else(has_rest):
+    matrix = jnp.ones((4, 4))
+    model = {"a": {"up": {"bias": jnp.ones(4), "w": matrix}}, "b": {"up": matrix}, "up": matrix}
+    params, rest = tfz.split(model, trainable=tfz.is_parameter, via=lora(["a", "b"], 1))
+    rates = {from_manual("up_factors"): optax.scale(1.0), True: optax.scale(0.0)}
+    optimizer = tfz.groups(rates, rest if has_rest else None)
+    updates, _ = optimizer.update(jax.tree.map(jnp.ones_like, params), optimizer.init(params))
+    assert tfz.select(updates, tfz.leaf(jnp.any)).paths == ("a.up.w.up", "b.up.up")
