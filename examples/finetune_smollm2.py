@@ -1,6 +1,7 @@
-"""Teach SmolLM2 a short text in its own bfloat16, in two ways, with its layers stacked for `scan`.
+"""Teach SmolLM2 a short text in its own bfloat16, in three ways, with layers stacked for `scan`.
 
-First its last two layers and all its norms train. Then LoRA does, and is exported for PEFT.
+First its last two layers and all its norms train. Then LoRA does, and is exported for PEFT. Last
+comes DoRA, written here with `adapted`.
 
     pip install ".[examples]"
     python examples/finetune_smollm2.py [--adapter FOLDER]
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import smollm2
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from smollm2 import Params, Tokens
 from text import PROMPT, STORY, Text
 
@@ -79,6 +80,21 @@ def lora(model: Params, tokens: Tokens, steps: int, folder: Path) -> None:
     print("It loads back bit for bit.")
 
 
+def dora(model: Params, tokens: Tokens, steps: int, rank: int = 8, alpha: float = 16) -> None:
+    def init(w: Float[Array, "outputs inputs"], key: PRNGKeyArray) -> Params:
+        a = jax.random.uniform(key, (rank, w.shape[1]), minval=-1) / w.shape[1] ** 0.5
+        norms = jnp.linalg.norm(w.astype(jnp.float32), axis=1)
+        return {"a": a, "b": jnp.zeros((len(w), rank)), "magnitude": norms}
+
+    def apply(w: Float[Array, "outputs inputs"], p: Params) -> Float[Array, "outputs inputs"]:
+        w = w + (alpha / rank * p["b"]) @ p["a"]
+        return (p["magnitude"] / jax.lax.stop_gradient(jnp.linalg.norm(w, axis=1)))[:, None] * w
+
+    rule = tfz.adapted(ATTENTION, init, apply, key=jax.random.key(0), stacked=1)
+    trainer = tfz.Trainer(smollm2.loss, model, optax.adam(2e-3), trainable=ATTENTION, via=rule)
+    train(trainer, tokens, steps)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=12, help="how many each way (default: 12)")
@@ -96,6 +112,8 @@ def main() -> None:
     print("\nLoRA on the attention of all layers")
     with tempfile.TemporaryDirectory() as folder:
         lora(model, tokens, arguments.steps, arguments.adapter or Path(folder))
+    print("\nDoRA on the same matrices")
+    dora(model, tokens, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
-from adapters import from_manual, lora
+from adapters import KEY, from_manual, lora, moved, normal
 
 import treefreeze as tfz
 
@@ -86,3 +87,18 @@ def test_the_manuals_spec_for_up_factors_takes_nothing_else(has_rest):
     optimizer = tfz.groups(rates, rest if has_rest else None)
     updates, _ = optimizer.update(jax.tree.map(jnp.ones_like, params), optimizer.init(params))
     assert tfz.select(updates, tfz.leaf(jnp.any)).paths == ("a.up.w.up", "b.up.up")
+
+
+def test_the_manuals_dora_has_the_value_and_gradient_of_the_method_in_numpy():
+    w, x, cotangent = normal(6, 5), normal(3, 5), normal(3, 6)
+    params, rest = moved({"w": w}, "w", from_manual("dora")("w", 2, key=KEY))
+    loss = tfz.combined(lambda model: jnp.sum(x @ model["w"].T * cotangent))
+    value, grads = jax.jit(jax.value_and_grad(loss))(params, rest)
+
+    a, b, magnitude = map(np.float64, jax.tree.leaves(params))
+    norms = np.sqrt(np.sum((w + b @ a) ** 2, axis=1))  # constants, to the gradient
+    unscaled, scaled = x @ w.T + x @ a.T @ b.T, cotangent * magnitude / norms
+    expected = [b.T @ scaled.T @ x, scaled.T @ x @ a.T, np.sum(unscaled * cotangent, 0) / norms]
+    np.testing.assert_allclose(value, np.sum(unscaled * scaled), rtol=1e-5)
+    for ours, theirs in zip(jax.tree.leaves(grads), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

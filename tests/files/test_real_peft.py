@@ -16,6 +16,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
+from adapters import from_manual
 
 import treefreeze as tfz
 
@@ -122,6 +123,40 @@ def test_peft_runs_our_linear_adapter_with_modules_and_rows(peft, smollm2, tmp_p
     params, rest = trained(smollm2, trainable, via)
     tfz.save_peft(tmp_path, params, rest)
     smollm2.assert_agree(params, rest, in_peft(peft, smollm2.torch_model, tmp_path))
+
+
+def test_the_manuals_dora_has_pefts_start_value_and_gradient(peft, torch, smollm2, tmp_path):
+    options = {"target_modules": ["q_proj", "v_proj"], "r": 4, "lora_alpha": 4, "use_dora": True}
+    attention = tfz.path("**.{q,v}_proj.weight")
+    dora = from_manual("dora")(attention, 4, key=KEY)
+    start, rest = tfz.split(smollm2.model, trainable=attention, via=dora)
+
+    def as_params(adapted, read):
+        tensors = dict(adapted.base_model.model.named_parameters())
+
+        def arrays(name):
+            parts = {"a": "A", "b": "B", "magnitude": "magnitude_vector"}
+            module = name.removesuffix(".weight")
+            found = {k: tensors[f"{module}.lora_{v}.default.weight"] for k, v in parts.items()}
+            return {k: jnp.asarray(read(tensor).numpy()) for k, tensor in found.items()}
+
+        return {name: own and arrays(name) for name, own in start.items()}
+
+    fresh = peft.get_peft_model(copy.deepcopy(smollm2.torch_model), peft.LoraConfig(**options))
+    for name, theirs in as_params(fresh, torch.detach).items():
+        for part in ["b", "magnitude"] if theirs else []:
+            np.testing.assert_allclose(start[name][part], theirs[part], rtol=1e-5)
+
+    adapted = from_peft(peft, torch, smollm2.torch_model, tmp_path, **options).eval()
+    params = as_params(adapted, torch.detach)
+    smollm2.assert_agree(params, rest, adapted)
+    their_loss = adapted(input_ids=torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss
+    their_loss.backward()
+    loss, grads = jax.jit(jax.value_and_grad(tfz.combined(smollm2.loss)))(params, rest)
+    np.testing.assert_allclose(loss, their_loss.item(), atol=2e-4)
+    expected = jax.tree.leaves(as_params(adapted, lambda tensor: tensor.grad))
+    for ours, theirs in zip(jax.tree.leaves(grads), expected, strict=True):
+        assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
 
 
 def test_peft_runs_our_conv1d_adapter_from_names_without_their_prefix(peft, gpt2, tmp_path):

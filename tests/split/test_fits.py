@@ -1,4 +1,4 @@
-"""A fit with a fixed value, a tie and a bound agrees with lmfit.
+"""A fit with a fixed value, a tie, a bound or expressions agrees with lmfit.
 
 The curve is that of NIST's Gauss2 problem, and the data are drawn from it here.
 """
@@ -40,11 +40,13 @@ def as_model(numbers):
     return {"baseline": np.array(numbers[:2]), "peaks": np.reshape(numbers[2:], (2, 3))}
 
 
-def with_lmfit(most):
+def with_lmfit(most, **expressions):
     """The values and the standard errors."""
     numbers = np.hstack([GUESS["baseline"], *GUESS["peaks"]])
     params = lmfit.create_params(**{f"b{i}": x for i, x in enumerate(numbers, 1)})
     params["b2"].set(vary=False), params["b6"].set(max=most), params["b8"].set(expr="b5")
+    for name, expression in expressions.items():
+        params[name].set(expr=expression)
 
     def residuals(params):
         return curve(as_model(list(params.valuesdict().values())), np.exp) - Y
@@ -101,3 +103,33 @@ def test_combined_and_optimistix_agree_with_lmfit(most):
         jacobian = jax.jit(jax.jacfwd(lambda vector: curve(unravel(vector))))(vector)
         ours = standard_errors(np.asarray(jacobian), np.asarray(curve(model) - Y))
         assert_agree(unravel(ours, fill=0), errors, 1e-4)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("most", [ACTIVE, INACTIVE])
+def test_derived_values_agree_with_lmfits_expressions(most):
+    def peak(row, column):
+        return tfz.path("peaks") & tfz.index[row, column]
+
+    # The second expression reads the first, which reads a value that is mapped and bounded.
+    via = [
+        tfz.derived(peak(0, 0), lambda m: 174 - m["peaks"][1, 0]),
+        tfz.derived(peak(1, 2), lambda m: m["peaks"][0, 2] * jnp.sqrt(70 / m["peaks"][0, 0])),
+        tfz.mapped(SECOND_HEIGHT, jnp.exp, jnp.log),
+        tfz.bounded(SECOND_HEIGHT, high=most),
+    ]
+    start, unravel = tfz.ravel(guess(), frozen=RATE, via=via)
+    residuals = jax.jit(lambda vector: curve(unravel(vector)) - Y)
+    found = scipy.optimize.least_squares(
+        residuals, start, jax.jit(jax.jacfwd(residuals)), unravel.bounds, ftol=1e-14, xtol=1e-14
+    )
+    values, errors = with_lmfit(most, b3="174 - b6", b8="b5 * sqrt(70 / b3)")
+    assert len(start) == 5
+    assert_agree(unravel(found.x), values, 1e-6)
+    assert found.active_mask.any() == (most == ACTIVE)
+    if most == INACTIVE:
+        variance = found.fun @ found.fun / (len(X) - len(start))
+        covariance = variance * np.linalg.inv(found.jac.T @ found.jac)
+        jacobians = jax.jit(jax.jacfwd(unravel))(found.x)
+        ours = {n: np.sqrt(np.sum((j @ covariance) * j, -1)) for n, j in jacobians.items()}
+        assert_agree(ours, errors, 1e-4)
