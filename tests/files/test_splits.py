@@ -1,5 +1,7 @@
 """Files of `params`, which load only under the split that they were saved with."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,6 +92,20 @@ def test_the_same_meaning_loads_on_another_base(case, file):
     other = {"added": jnp.ones(2), **make_model(0.5, jnp.bfloat16)}
     params, rest = tfz.split(other, **ALIKE[case][1])
     assert_same_bits(tfz.load(file, params, rest=rest, require=True), {"added": None, **saved})
+
+
+@pytest.mark.parametrize("changed", [None, "adapted", "derived", "mapped"])
+def test_a_stored_file_is_judged_by_the_probes_that_it_holds(changed):
+    rules = {"adapted": scaled, "derived": ratio, "mapped": unit}
+    rules = [rule(3.0 if kind == changed else 2.0)["via"] for kind, rule in rules.items()]
+    how = {"trainable": ["a", "b", "c", "w"], "via": [rules[0], *rules[1], *rules[2]]}
+    params, rest = tfz.split(make_model(1.0), **how)
+    stored = Path(__file__).with_name("split.safetensors")
+    if changed:
+        with pytest.raises(ValueError, match=f"another `{changed}`"):
+            tfz.load(stored, params, rest=rest)
+    else:
+        assert tfz.load(stored, params, rest=rest)["a"].tolist() == [0.125] * 4
 
 
 def test_rest_goes_with_params_and_on_both_sides(file):

@@ -158,6 +158,20 @@ def test_reselect_keeps_adapters_that_go_on_and_merges_those_that_stop():
     assert_close(trainer.model["b"], jnp.full((3, 2), 0.75))
 
 
+@pytest.mark.parametrize(("scale", "gain"), [(1.0, -0.5), (2.0, 0)])
+def test_reselect_knows_an_adapter_that_is_made_again(scale, gain):
+    def rule(scale):
+        def scaled(gain, times=1):
+            return scale * gain if times == 1 else scaled(gain)
+
+        return tfz.adapted(True, lambda w, _: 0.0, lambda w, gain: w + scaled(gain))
+
+    trainer = tfz.Trainer(jnp.sum, jnp.ones(1), optax.sgd(0.5), via=rule(1.0))
+    trainer.step()
+    trainer.reselect(via=rule(scale))
+    assert (trainer.model.item(), trainer.params.item()) == (0.5, gain)
+
+
 def test_another_apply_starts_from_the_merged_leaf():
     trainer = tfz.Trainer(jnp.sum, jnp.ones(1), optax.sgd(0.5), via=gains(True))
     trainer.step()

@@ -186,19 +186,19 @@ def test_summary_counts_derived_elements_as_neither_trainable_nor_frozen():
     assert "derived" in str(summary)
 
 
-SELF = r'for "{}" depends on elements of "{}"'
+SELF = 'for "{}" depends on elements of that leaf'
 
 
 @pytest.mark.parametrize(
     ("via", "message"),
     [
-        (lambda: tfz.derived("b", lambda m: m["a"] * m["b"]), SELF.format("b", "b")),
-        (lambda: tfz.derived("b", lambda m: 1e-20 * jnp.floor(m["b"])), SELF.format("b", "b")),
-        (lambda: tfz.derived("b", lambda m: jnp.maximum(m["b"], 1e6)), SELF.format("b", "b")),
-        (lambda: tfz.derived(at("w", 2), lambda m: 1 - m["w"].sum()), SELF.format("w", "w")),
+        (lambda: tfz.derived("b", lambda m: m["a"] * m["b"]), SELF.format("b")),
+        (lambda: tfz.derived("b", lambda m: 1e-20 * jnp.floor(m["b"])), SELF.format("b")),
+        (lambda: tfz.derived("b", lambda m: jnp.maximum(m["b"], 1e6)), SELF.format("b")),
+        (lambda: tfz.derived(at("w", 2), lambda m: 1 - m["w"].sum()), SELF.format("w")),
         (
             lambda: [tfz.derived("a", lambda m: m["b"]), tfz.derived("b", lambda m: m["w"][0, 0])],
-            SELF.format("a", "b"),
+            'for "a" depends on elements of "b"',
         ),
         (lambda: tfz.derived("w", lambda m: jnp.ones(9)), r'(?s)\(9,\) for "w".*\(3, 3\)'),
         (lambda: tfz.derived(at("w", np.s_[1:]), lambda m: jnp.ones(2)), r'(?s)"w".*\(2, 3\)'),

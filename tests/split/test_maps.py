@@ -51,6 +51,25 @@ def test_the_methods_of_a_bijector_serve():
     assert_close((params, rest.bounds[1]), (jnp.zeros(1), jnp.log(jnp.array([3.0]))))
 
 
+def test_a_bijector_that_recalls_its_input_does_not_hide_a_wrong_start():
+    inputs = {}
+
+    def inverse(x):
+        free = SIMPLEX[1](x)
+        inputs[id(free)] = free, x
+        return free
+
+    rule = tfz.mapped("p", lambda u: inputs.get(id(u), (u, SIMPLEX[0](u)))[1], inverse)
+    with pytest.raises(ValueError, match=r'"p\[0\]" starts at 1'):
+        tfz.split({"p": jnp.ones(4)}, via=rule)
+
+
+def test_a_small_weight_may_have_the_rounding_error_of_the_large_ones():
+    start = jnp.array([0.5, 0.5 - 1e-9, 1e-9])
+    rule = tfz.mapped(True, lambda u: jnp.append(u, 1 - u.sum()).clip(0), lambda x: x[:-1])
+    assert_close(tfz.split(start, via=rule)[0], start[:-1])
+
+
 @pytest.mark.parametrize(
     "how", [{"frozen": tfz.index[1]}, {"frozen": tfz.index[3]}, {"trainable": tfz.index[::2]}]
 )

@@ -293,3 +293,10 @@ def test_the_work_of_a_split_is_linear_in_the_number_of_rules(kind):
     work(2)  # fills the caches
     few, some, many = map(work, (10, 20, 30))
     assert many - some < 1.01 * (some - few)
+
+
+def test_selections_pair_in_ascending_order_as_older_checkpoints_record(tmp_path):
+    specs = (tfz.select(jnp.ones(6), tfz.index[i]) for i in ([0, 1, 2], [5, 4, 3]))
+    trainer = tfz.Trainer(jnp.sum, jnp.ones(6), optax.adam(0.1), via=tfz.tied(*specs))
+    trainer.save(file := tmp_path / "run.safetensors")
+    assert b"tied(the root, the root) #56a57155" in file.read_bytes()

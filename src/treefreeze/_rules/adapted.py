@@ -14,7 +14,7 @@ from treefreeze._regions.arrays import in_device_memory
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Region
 from treefreeze._rules.adapter import Adapter, AdapterRule, common_fields, over_layers, structure_of
-from treefreeze._rules.form import Site
+from treefreeze._rules.form import Site, definition
 from treefreeze._rules.rule import Rule, failure
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import display_name
@@ -90,7 +90,7 @@ class CustomAdapter(Adapter):
         return [as_strong_array(array).astype(part.dtype) for array, part in pairs]
 
     def identity(self, rules: Sequence[Any], position: int) -> object:
-        return super().identity(rules, position), rules[self.rule].init, self.fun
+        return super().identity(rules, position), definition((rules[self.rule].init, self.fun))
 
 
 @jax.tree_util.register_dataclass

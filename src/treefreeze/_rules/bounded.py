@@ -134,7 +134,9 @@ def _packed(limit: Array, inward: float, reached: Pick, site: Site) -> Array:
     return take(site.pick, jnp.broadcast_to(limit, site.shape))
 
 
-def onto_limits(values: Operand, low: Operand, high: Operand, site: Site) -> Operand:
+def onto_limits(
+    values: Operand, low: Operand, high: Operand, site: Site, units: str = ""
+) -> Operand:
     """Check a leaf's starting values against its limits, and clip those off by only rounding."""
     if any(map(is_traced, (values, low, high))):
         return values
@@ -150,7 +152,7 @@ def onto_limits(values: Operand, low: Operand, high: Operand, site: Site) -> Ope
         element, place = first_element(site.name, site.shape, site.free, wrong)
         raise ValueError(
             f"{element} starts at {start.flat[place]:.7g}, outside its bounds of "
-            f"[{least.flat[place]:.7g}, {most.flat[place]:.7g}].\n  Start it inside them, widen "
-            "them, or freeze it."
+            f"[{least.flat[place]:.7g}, {most.flat[place]:.7g}]{units}.\n  Start it inside them, "
+            "widen them, or freeze it."
         )
     return jnp.clip(values, low, high) if np.any((start < least) | (start > most)) else values

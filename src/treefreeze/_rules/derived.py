@@ -152,11 +152,11 @@ class DerivedRule(Rule):
 
         probe = ModelFunction(values, outline, {*plan.sites, *plan.computing})
         if (read := probe.first_that_matters(pending)) is not None:
+            leaf = "that leaf" if read == position else quoted(outline.names[read])
             raise ValueError(
-                f"In {self!r}, the result for {name} depends on elements of "
-                f"{quoted(outline.names[read])} that this rule, or a later one, derives.\n  List "
-                "first the rule whose results another reads. In a sum to one, slice the derived "
-                "element out: 1 - w[:-1].sum()."
+                f"In {self!r}, the result for {name} depends on elements of {leaf} that this rule, "
+                "or a later one, derives.\n  List first the rule whose results another reads. In a "
+                "sum to one, slice the derived element out: 1 - w[:-1].sum()."
             )
         if not (self._is_resolved or probe.only_copies(position)):
             self._warn_of_limits(plan, index, position, pick)

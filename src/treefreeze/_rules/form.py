@@ -1,6 +1,8 @@
 """How the arrays of `params` stand for one leaf."""
 
 import dataclasses
+import functools
+import types
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +13,7 @@ from jaxtyping import Array
 
 from treefreeze._regions.picks import Pick
 from treefreeze._regions.region import Packed, Region
+from treefreeze._tree.flatten import hashable_key
 from treefreeze._tree.leaves import at_least_float32
 from treefreeze._types import Operand, PyTree, Shape
 
@@ -109,3 +112,20 @@ class Form:
     def limits(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The limits that `within` was given, as those of the array."""
         return low, high
+
+
+def definition(value: Any, outer: tuple[int, ...] = ()) -> object:
+    """A function's key. It stays equal when the `def` or `lambda` runs again on equal values."""
+    if id(value) in outer:  # It is recursive.
+        return outer.index(id(value))
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        defaults = value.__defaults__, value.__kwdefaults__
+        parts = value.__code__, id(value.__globals__), defaults, cells
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, value.keywords
+    elif isinstance(value, tuple | list | dict):
+        parts = value.items() if isinstance(value, dict) else value
+    else:
+        return hashable_key(value)
+    return type(value), [definition(part, (*outer, id(value))) for part in parts]

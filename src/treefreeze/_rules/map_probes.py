@@ -25,6 +25,11 @@ def _results(forward: _Map, dtype: DTypeLike, *inputs: Any) -> list[np.ndarray] 
         return None
 
 
+def uncached(result: Any, dtype: DTypeLike) -> Array:
+    """A copy of what `inverse` gave. Given the array itself, a TFP bijector recalls its input."""
+    return jnp.array(result, dtype)
+
+
 def _sample(shape: Shape) -> np.ndarray:
     return np.asarray(np.random.default_rng(0).uniform(0.1, 0.9, shape))
 
@@ -60,6 +65,9 @@ def not_undone(forward: _Map, start: Array, inverted: Array, back: Array) -> np.
     is_finite = np.isfinite(y) if y.shape == x.shape else np.isfinite(y).all()
     with np.errstate(invalid="ignore"):
         slack = np.nan_to_num(abs(near - z), posinf=0) + min(64 * eps, 0.03) * abs(x)
+        # The last of some weights may be one less the others, and so have their rounding errors.
+        if np.any(abs(z - x) > slack) and mixes(forward, inverted.shape, inverted.dtype):
+            slack = slack + min(8 * eps, 0.03) * abs(x).max()
         return np.asarray(~is_finite | ~(abs(z - x) <= slack))
 
 
@@ -76,7 +84,7 @@ def free_limits(forward: _Map, inverse: _Map, low: Array, high: Array) -> tuple[
 
 def _free_limit(forward: _Map, inverse: _Map, limit: Array, inward: int) -> tuple[Array, Array]:
     """The free number at a limit, and the sign of the way inside: 0 if the map never gets there."""
-    end, eps = jnp.asarray(inverse(limit)).astype(limit.dtype), jnp.finfo(limit.dtype).eps
+    end, eps = uncached(inverse(limit), limit.dtype), jnp.finfo(limit.dtype).eps
     step = 0.01 * jnp.maximum(abs(end), 0.01)
     near = jnp.stack([forward(end - step), forward(end), forward(end + step)]) - limit
     slack = 16 * eps * abs(limit)

@@ -24,7 +24,7 @@ from treefreeze._regions.picks import (
     within,
 )
 from treefreeze._rules import map_probes
-from treefreeze._rules.form import Form, Part, Site
+from treefreeze._rules.form import Form, Part, Site, definition
 from treefreeze._rules.rule import Plan, Rule, element_name, failure, reach_of
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.spec import display_name
@@ -102,7 +102,10 @@ class Mapping(Form):
         return values
 
     def identity(self, rules: Sequence[Any], position: int) -> object:
-        return [(f, fingerprint(reach_of(rules[i])[0][position])) for i, f, _ in self.shares]
+        return [
+            (definition(forward), fingerprint(reach_of(rules[index])[0][position]))
+            for index, forward, _ in self.shares
+        ]
 
     def affected(self, site: Site, changes: Pick) -> Pick:
         if changes is False or self.shape is not None:
@@ -205,7 +208,7 @@ class MappedRule(Rule):
         inverted = self._call("inverse", start, site)
         may_reshape = pick is True and site.free is True
         self._check_shape("inverse", start, inverted, None if may_reshape else start.shape, site)
-        inverted = inverted.astype(values.dtype)
+        inverted = map_probes.uncached(inverted, values.dtype)
         back = self._call("forward", inverted, site)
         self._check_shape("forward", inverted, back, start.shape, site)
         if is_traced(back):

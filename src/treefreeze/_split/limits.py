@@ -74,7 +74,9 @@ def within_limits(layout: Layout, arrays: Sequence[Operand]) -> Operands:
     limits, result = limits_of(layout), []
     for parameter, values in zip(layout.parameters, arrays, strict=True):
         if (position := parameter.leaf.position) in limits:
-            values = onto_limits(values, *limits[position], layout.sites[position])
+            site, kind = layout.sites[position], parameter.leaf.form.kind
+            units = f", in the free numbers of `{kind}`" if kind else ""
+            values = onto_limits(values, *limits[position], site, units)
         result.append(values)
     return result
 

@@ -113,7 +113,7 @@ class Skeleton:
 
     @functools.cached_property
     def _key(self) -> Any:
-        return self.treedef, self.missing, tuple(map(_hashable_key, self._leaves))
+        return self.treedef, self.missing, tuple(map(hashable_key, self._leaves))
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -136,7 +136,7 @@ def take_out(tree: PyTree, wanted: Callable[[Any], bool]) -> tuple[list[Any], Sk
     return [leaves[i] for i in positions], Skeleton(treedef, leaves, positions)
 
 
-def _hashable_key(leaf: Any) -> Any:
+def hashable_key(leaf: Any) -> Any:
     # 1, 1.0 and True are equal and hash alike, but trace to different programs.
     key = type(leaf), static_key(leaf)
     try:
@@ -156,7 +156,7 @@ def may_change_in_place(leaf: Any) -> bool:
             return True
     elif kind.__hash__ is object.__hash__:
         return bool(getattr(leaf, "__dict__", getattr(leaf, "__slots__", None)))
-    return _hashable_key(leaf) == id(leaf)
+    return hashable_key(leaf) == id(leaf)
 
 
 def is_own_key(leaf: Any) -> bool:
