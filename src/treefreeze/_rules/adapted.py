@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from treefreeze._regions.arrays import in_device_memory
+from treefreeze._regions.arrays import in_device_memory, is_sharded, sharded_like
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Region
 from treefreeze._rules.adapter import Adapter, AdapterRule, common_fields, over_layers, structure_of
@@ -86,6 +86,8 @@ class CustomAdapter(Adapter):
             return jax.tree.leaves(rule._init_layer(site.name, layer, number))
 
         layers = in_device_memory(as_strong_array(take(pick, values)))
+        if is_sharded(jax.typeof(layers).sharding):  # `vmap` needs both to be sharded alike.
+            numbers = sharded_like(layers.sum(range(self.stacked, layers.ndim)), numbers)
         pairs = zip(over_layers(init, self.stacked)(layers, numbers), self.parts(site), strict=True)
         return [as_strong_array(array).astype(part.dtype) for array, part in pairs]
 
