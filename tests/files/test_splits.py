@@ -133,7 +133,7 @@ def test_a_large_sharded_array_is_checked_on_a_smaller_one(file):
 
     def split(scale):
         def apply(w, g):
-            seen.append(w.shape)
+            seen.extend([] if isinstance(w, jax.core.Tracer) else [w.shape])
             return w + scale * g[:, None]
 
         return tfz.split(model, via=tfz.adapted(True, lambda w, key: w[:, 0], apply))
@@ -199,3 +199,14 @@ def test_changes_from_before_a_reselect_are_warned_of(file):
         tfz.save(file, trainer.params, rest=trainer.rest)
     params, rest = tfz.split(make_model(), trainable="a")
     assert_same_bits(tfz.load(file, params, rest=rest), trainer.params)
+
+
+def test_a_large_adapter_on_other_rows_is_refused(file):
+    def split(rows):
+        rule = tfz.adapted(True, lambda w, key: w[0], lambda w, g: w.at[:rows].multiply(g))
+        return tfz.split(jnp.ones((1025, 1024)), via=rule)
+
+    params, rest = split(256)
+    tfz.save(file, params, rest=rest)
+    with pytest.raises(ValueError, match="another `adapted`"):
+        tfz.load(file, params, rest=split(512)[1])

@@ -1,5 +1,7 @@
 """`adapted` equals a model that is rewritten by hand, wherever `via=` goes."""
 
+import contextlib
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -283,3 +285,39 @@ def test_a_new_key_merges_the_factors_and_restarts_them(seeds, rank):
         trainer.reselect(via=rule(seed))
     trainer.step()
     assert np.linalg.matrix_rank(trainer.model, 1e-5) == rank
+
+
+def test_groups_cannot_select_rows_of_a_leaf_whose_adapter_is_one_array():
+    rule = tfz.adapted("w", lambda w, key: jnp.ones(4), lambda w, gain: w * gain)
+    optimizer = tfz.groups({tfz.index[:2]: optax.sgd(1.0), True: optax.sgd(0.0)})
+    with pytest.raises(tfz.SelectionError, match=r'only some elements of a layer.*"w"'):
+        tfz.Trainer(lambda m: m["w"].sum(), {"w": jnp.ones((4, 4))}, optimizer, via=rule)
+
+
+def test_frozen_layers_of_a_float64_stack_keep_their_bits():
+    stack = np.linspace(0, 1, 6).reshape(3, 2)
+    merged = tfz.combine(*tfz.split(stack, trainable=tfz.index[2], via=gains(True, stacked=1)))
+    assert_same_bits(merged[:2], stack[:2])
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize("kind", ["low_rank", "adapted"])
+def test_a_stack_may_be_sharded_along_its_layers(kind, is_set):
+    def trained(stack):
+        lora = tfz.low_rank(True, 1, in_axis=-1, key=KEY, stacked=1)
+        via = lora if kind == "low_rank" else gains(True, stacked=1)
+        trainer = tfz.Trainer(lambda w: jnp.sin(w @ X.T).sum(), stack, optax.sgd(0.1), via=via)
+        trainer.step()
+        return np.asarray(trainer.model)
+
+    mesh, stack = sharded.make_mesh(AxisType.Explicit), normal(2, 3, 4)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        found = trained(sharded.put(stack, mesh, "model"))
+    assert_close(found, trained(stack))
+
+
+def test_an_init_that_does_not_fit_the_sharding_names_the_leaf():
+    model = {"w": sharded.put(normal(4, 4), sharded.make_mesh(AxisType.Explicit), "data")}
+    with pytest.raises(ValueError, match=r'"w".*`init` raised'):
+        tfz.split(model, via=tfz.adapted("w", lambda w, key: w[:1], lambda w, row: w + row))

@@ -239,3 +239,16 @@ def test_limits_that_cannot_hold_get_a_warning_and_fill_is_refused():
         vector, unravel = tfz.ravel(model, via=[RATIO, tfz.bounded(True, 0, 2)])
     with pytest.raises(ValueError, match='"strong" is under derived'):
         unravel(vector, fill=0)
+
+
+def test_a_function_of_the_whole_leaf_has_its_gradient_far_from_one():
+    rule = tfz.derived(at("a", np.s_[2:]), lambda m: m["c"] * jnp.log(m["a"] - 3)[::-1])
+    params, rest = tfz.split({"a": jnp.array([4.0, 9, 0, 0]), "c": 2.0}, via=rule)
+    gradient = jax.grad(lambda params: tfz.combine(params, rest)["a"].sum())(params)
+    assert_close(gradient["c"], np.log(6))
+
+
+def test_a_cycle_is_seen_where_the_function_is_defined_only_near_the_start():
+    rule = tfz.derived(tfz.index[-1], lambda w: jnp.log(w - 273).mean())
+    with pytest.raises(ValueError, match="depends on elements"):
+        tfz.split(jnp.array([300.0, 310, 320]), via=rule)

@@ -18,8 +18,10 @@ from jax.typing import DTypeLike
 
 from treefreeze._files.names import file_names
 from treefreeze._files.regions import checksum_of
+from treefreeze._jaxpr.atoms import atom_shape
 from treefreeze._jaxpr.dataflow import LazyRun, inputs_behind
-from treefreeze._jaxpr.walk import inline_calls
+from treefreeze._jaxpr.primitives import INDEXING
+from treefreeze._jaxpr.walk import any_nested, inline_calls
 from treefreeze._regions.picks import packed_shape
 from treefreeze._rules.derived import Derivation
 from treefreeze._rules.form import Site
@@ -30,7 +32,7 @@ from treefreeze._types import Shape
 
 # Most functions are defined on the first. The other two give each input both signs.
 _RANGES = (0.1, 0.9), (-3.0, 3.0), (3.0, -3.0)
-_SMALL, _LARGE = 2**12, 2**20  # elements
+_LONG, _SMALL, _LARGE = 2**9, 2**12, 2**20  # elements
 
 # Gives an input, from a name to seed it by, its shape and its dtype.
 _Draw = Callable[[str, Shape, Any], Any]
@@ -169,17 +171,26 @@ def _run_form(form: Any, site: Site, draw: _Draw) -> tuple[Any, Any]:
 def _run_adapter(form: Any, site: Site, draw: _Draw) -> tuple[Any, Any]:
     def run(divisor: int) -> tuple[Any, Any]:
         layer, *arrays = (
-            draw(name, tuple(n // divisor if n >= 512 else n for n in shape), dtype)
-            for name, shape, dtype in (("#layer", layer_shape, site.dtype), *form.types)
+            draw(name, tuple(n // divisor if n >= _LONG else n for n in shape), dtype)
+            for name, shape, dtype in types
         )
         return form.apply_to_layer(layer, arrays), layer
 
-    layer_shape = site.shape[form.stacked :]
-    if math.prod(layer_shape) > _LARGE:  # Most adapters work as well on a smaller layer.
-        with contextlib.suppress(Exception):
-            if not jnp.array_equal(*(results := run(16))):
-                return results
+    types = ("#layer", site.shape[form.stacked :], site.dtype), *form.types
+    if math.prod(types[0][1]) > _LARGE:
+        # An adapter that treats all rows alike, and all columns, shows as much on a smaller layer.
+        layer, *arrays = (jax.ShapeDtypeStruct(x[1], draw("", (), x[2]).dtype) for x in types)
+        if not any_nested(jax.make_jaxpr(form.apply_to_layer)(layer, arrays).eqns, _has_positions):
+            with contextlib.suppress(Exception):
+                return run(16)
     return run(1)
+
+
+def _has_positions(eqn: Any) -> bool:
+    """Whether an operation can tell one place along a long axis from another."""
+    names = INDEXING - {"select_n"} | {"concatenate", "iota", "scatter-mul", "split"}
+    is_long = any(n >= _LONG for atom in (*eqn.invars, *eqn.outvars) for n in atom_shape(atom))
+    return is_long and eqn.primitive.name in names
 
 
 def _derive(layout: Layout, derivation: Derivation, draw: _Draw) -> tuple[Any, Any]:

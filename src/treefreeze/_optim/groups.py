@@ -287,7 +287,8 @@ def groups(
         optimizers: A dict from specs to Optax optimisers, or a list of such pairs. `True` as the
             last spec takes all that is left.
         rest: The `rest` from `split`. It is needed only in a loop of your own, when a spec looks
-            at the shape or elements of a packed leaf. `Trainer` and `filter_optimizer` supply it.
+            at the shape or elements of a packed leaf, or at the layers of an `adapted` one.
+            `Trainer` and `filter_optimizer` supply it.
 
     Returns:
         An Optax transformation, which chains like any other.
@@ -347,8 +348,10 @@ def _assign(specs: list[Spec], view: View) -> tuple[Membership, ...]:
         picks = []
         for number, position, held in members:
             taken = intersection(left.get(position, False), offered[position])
-            if view.layout and not (own := view.layout.parameters[number]).leaf.form.keeps_base:
-                taken = _of_parameter(taken, own)
+            if layout := view.layout:
+                own = layout.parameters[number]
+                if own.name == layout.names[own.leaf.position]:  # The spec speaks of that leaf.
+                    taken = _of_parameter(taken, own)
             if taken is not False:
                 left[position] = difference(left[position], taken)
             picks.append(within(held, taken))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from treefreeze._regions.arrays import in_device_memory, is_sharded, sharded_like
+from treefreeze._regions.arrays import in_device_memory
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Region
 from treefreeze._rules.adapter import Adapter, AdapterRule, common_fields, over_layers, structure_of
@@ -86,8 +86,6 @@ class CustomAdapter(Adapter):
             return jax.tree.leaves(rule._init_layer(site.name, layer, number))
 
         layers = in_device_memory(as_strong_array(take(pick, values)))
-        if is_sharded(jax.typeof(layers).sharding):  # `vmap` needs both to be sharded alike.
-            numbers = sharded_like(layers.sum(range(self.stacked, layers.ndim)), numbers)
         pairs = zip(over_layers(init, self.stacked)(layers, numbers), self.parts(site), strict=True)
         return [as_strong_array(array).astype(part.dtype) for array, part in pairs]
 
@@ -112,11 +110,12 @@ class AdaptedRule(AdapterRule):
     def _abstract_node(self, name: str, layer: jax.ShapeDtypeStruct) -> PyTree:
         return jax.eval_shape(lambda layer: self._init_layer(name, layer, 0), layer)
 
-    def _adapter(self, index: int, site: Site) -> Adapter:
+    def _adapter(self, index: int, site: Site, sharding: Any) -> Adapter:
         subject = self._misfit(site)
         if len(site.shape) < self.stacked:
             raise ValueError(f"{subject}: it has fewer axes than stacked={self.stacked}.")
-        layer = jax.ShapeDtypeStruct(site.shape[self.stacked :], site.dtype)
+        own = sharding and sharding.update(spec=jax.P(*sharding.spec[self.stacked :]))
+        layer = jax.ShapeDtypeStruct(site.shape[self.stacked :], site.dtype, sharding=own)
         try:
             node = self._abstract_node(site.name, layer)
         except Exception as error:
@@ -133,7 +132,7 @@ class AdaptedRule(AdapterRule):
                 f"{subject}: its `init` gave {found}.\n  Return a pytree of floating or complex "
                 "arrays, all of which train. Let `apply` close over anything else."
             )
-        held = [jax.ShapeDtypeStruct(x.shape, site.dtype_in_params(x.dtype)) for x in arrays]
+        held = [x.update(dtype=site.dtype_in_params(x.dtype), weak_type=False) for x in arrays]
         self._check_apply(subject, layer, treedef.unflatten(held))
         return CustomAdapter(index, self.stacked, treedef, types, self.apply)
 

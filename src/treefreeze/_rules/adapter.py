@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from treefreeze._errors import SelectionError, quoted, quoted_list
-from treefreeze._regions.arrays import in_device_memory, in_memory_of
+from treefreeze._regions.arrays import in_device_memory, in_memory_of, mesh_sharding, with_sharding
 from treefreeze._regions.picks import Pick, fingerprint, intersection, put, take
 from treefreeze._regions.region import Block, Region
 from treefreeze._rules.form import Form, Part, Site
 from treefreeze._rules.rule import Plan, Rule
 from treefreeze._tree.flatten import static_key
-from treefreeze._tree.leaves import describe, is_array, is_key, on_host
+from treefreeze._tree.leaves import describe, is_array, is_key, is_too_wide, on_host
 from treefreeze._tree.outline import Outline
-from treefreeze._types import Operand, PyTree, Shape
+from treefreeze._types import NDArray, Operand, PyTree, Shape
 
 STACKED_FIRST = "Stacked axes come first: if another axis counts layers, move it to the front."
 
@@ -50,11 +50,11 @@ class Adapter(Form, abc.ABC):
     def apply(self, layers: Operand, arrays: Sequence[Operand]) -> Array:
         return over_layers(self.apply_to_layer, self.stacked)(layers, list(arrays))
 
-    def merged(self, base: Any, layers: Pick, arrays: Sequence[Operand]) -> Array:
+    def merged(self, base: Any, layers: Pick, arrays: Sequence[Operand]) -> NDArray:
         """The leaf `base`, with those `layers` adapted."""
-        base = jnp.asarray(base)
-        new = self.apply(in_device_memory(take(layers, base)), arrays)
-        return in_memory_of(base, put(layers, base, new))
+        array = jnp.asarray(base)
+        new = self.apply(in_device_memory(take(layers, array)), arrays)
+        return in_memory_of(array, put(layers, base if is_too_wide(base) else array, new))
 
     def parts(self, site: Site) -> list[Part]:
         parts = []
@@ -91,8 +91,8 @@ class AdapterRule(Rule):
     key_impl: str | None
 
     @abc.abstractmethod
-    def _adapter(self, index: int, site: Site) -> Adapter:
-        """The form of one leaf, if this is the rule at `index`."""
+    def _adapter(self, index: int, site: Site, sharding: Any) -> Adapter:
+        """The form of one leaf with this `mesh_sharding`, if this is the rule at `index`."""
 
     def _key_for(self, name: str) -> PRNGKeyArray:
         key = jax.random.wrap_key_data(self.key_data, impl=self.key_impl)
@@ -112,8 +112,9 @@ class AdapterRule(Rule):
         for position in sorted(reached.keys() & plan.governed[index].keys()):
             site = sites[position]
             self._check_alone(plan, index, position)
-            form = alike.get((site.shape, site.dtype)) or self._adapter(index, site)
-            plan.forms[position] = alike[site.shape, site.dtype] = form
+            kind = site.shape, site.dtype, mesh_sharding(plan.outline.leaves[position])
+            form = alike.get(kind) or self._adapter(index, site, kind[2])
+            plan.forms[position] = alike[kind] = form
             is_alike = fingerprint(reached[position]) == fingerprint(site.pick)
             if not (is_alike and _takes_whole_layers(site.pick, self.stacked)):
                 raise ValueError(
@@ -141,9 +142,24 @@ def _takes_whole_layers(pick: Pick, stacked: int) -> bool:
 
 
 def over_layers(fun: Callable[..., Any], stacked: int) -> Callable[..., Any]:
+    """`fun` for each layer. The first array of its arguments is the layers."""
     for _ in range(stacked):
         fun = jax.vmap(fun)
-    return fun
+
+    def run(*args: Any) -> Any:
+        layers = jax.tree.leaves(args)[0]
+        if any(spec := jax.typeof(layers).sharding.spec[:stacked]):
+            # `vmap` needs its axis to be sharded alike in all arguments.
+            sharding = mesh_sharding(layers)
+
+            def aligned(x: Operand) -> Operand:
+                own = jax.P(*spec, *jax.typeof(x).sharding.spec[stacked:])
+                return with_sharding(x, sharding.update(spec=own))
+
+            args = jax.tree.map(aligned, args)
+        return fun(*args)
+
+    return run
 
 
 def structure_of(node: PyTree) -> tuple[Any, tuple[tuple[str, Shape, Any], ...]]:

@@ -1,5 +1,6 @@
 """Finding out which elements of a model a function of it depends on."""
 
+import itertools
 import math
 from collections.abc import Callable, Container
 from typing import Any
@@ -69,23 +70,30 @@ class ModelFunction:
             aval = self._variables[i].aval
             return jnp.asarray(rng.uniform(0.1, 0.9, aval.shape), aval.dtype)
 
-        def redrawn(inputs: dict[int, Any], position: int, scale: float) -> dict[int, Any]:
-            i = suspects[position]
-            return inputs | {i: jnp.where(as_mask(picks[position]), scale * drawn(i), inputs[i])}
+        def first(random: set[int], is_near_start: bool) -> int | None:
+            inputs = {i: drawn(i) if i in random else self._start(i) for i in self._used}
+            centres = {i: jnp.nan_to_num(inputs[i]) for i in suspects.values() if is_near_start}
+
+            def redrawn(position: int, scale: float) -> dict[int, Any]:
+                i = suspects[position]
+                new = centres.get(i, 0) + scale * drawn(i)
+                return inputs | {i: jnp.where(as_mask(picks[position]), new, inputs[i])}
+
+            for position in suspects:
+                inputs = redrawn(position, 1.0)
+            before = self._result(inputs)
+            for position, i in suspects.items():
+                for scale in (1.0, -1.0, math.sqrt(jnp.finfo(inputs[i].dtype).max) / 64):
+                    after = self._result(redrawn(position, scale))
+                    if np.any((before != after) & np.isfinite(before) & np.isfinite(after)):
+                        return position
+            return None
 
         # The start may hide a dependence, as a factor of zero does, so random values are tried too.
+        # Either may be outside the function's domain.
+        tries = (unknown, True), (unknown, False), (unknown | set(self._read.values()), False)
         with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-            for random in unknown, unknown | set(self._read.values()):
-                inputs = {i: drawn(i) if i in random else self._start(i) for i in self._used}
-                for position in suspects:
-                    inputs = redrawn(inputs, position, 1.0)
-                before = self._result(inputs)
-                for position, i in suspects.items():
-                    for scale in (1.0, -1.0, math.sqrt(jnp.finfo(inputs[i].dtype).max) / 64):
-                        after = self._result(redrawn(inputs, position, scale))
-                        if np.any((before != after) & np.isfinite(before) & np.isfinite(after)):
-                            return position
-        return None
+            return next((x for x in itertools.starmap(first, tries) if x is not None), None)
 
     def _start(self, i: int) -> Any:
         """An input as the program was traced for it: on no mesh, unless it was closed over."""

@@ -106,11 +106,13 @@ class Derivation(NamedTuple):
 
     def blanked(self, leaf: Any) -> NDArray:
         """The leaf without the start of these elements, which might be NaN and spoil a gradient."""
-        shape, dtype = (
-            packed_shape(self.pick, self.shape),
-            jax.dtypes.canonicalize_dtype(self.dtype),
-        )
-        return self.put(leaf, jnp.full(shape, 0.5, dtype))  # inside the domain of most functions
+        dtype, filler = jax.dtypes.canonicalize_dtype(self.dtype), 0.5  # in most functions' domain
+        if isinstance(self.pick, Region) and jnp.issubdtype(dtype, jnp.floating):
+            # A function of the whole leaf is surely defined at one of the other elements.
+            others = jax.lax.stop_gradient(jnp.asarray(leaf))
+            most = jnp.where(self.pick.mask() | ~jnp.isfinite(others), -np.inf, others).max()
+            filler = jnp.where(jnp.isfinite(most), most, filler)
+        return self.put(leaf, jnp.full(packed_shape(self.pick, self.shape), filler, dtype))
 
 
 @jax.tree_util.register_dataclass

@@ -167,7 +167,7 @@ class LowRankRule(AdapterRule):
         for doubt, leaves in doubts.items():
             warn(f"{self!r} reaches {listed(leaves, 2)}. {doubt}")
 
-    def _adapter(self, index: int, site: Site) -> Adapter:
+    def _adapter(self, index: int, site: Site, sharding: Any) -> Adapter:
         axes, in_axes = range(self.stacked, len(site.shape)), self._in_axes_of(site.shape)
         if len(in_axes) < len(self.in_axes) or not set(in_axes) < set(axes):
             shown = self.in_axes[0] if len(self.in_axes) == 1 else self.in_axes
