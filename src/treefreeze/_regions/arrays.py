@@ -107,6 +107,9 @@ def with_sharding(array: Operand, sharding: NamedSharding | None) -> Operand:
         return jax.sharding.reshard(array, sharding)
     if is_traced(array) and not sharding.mesh.explicit_axes:
         return lax.with_sharding_constraint(array, sharding)
+    if is_traced(array) and is_sharded(jax.typeof(array).sharding):
+        # In JAX 0.8, `device_put` does not give the cotangent the old sharding back.
+        array = jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=sharding.spec))
     return on_devices(array, sharding)
 
 
