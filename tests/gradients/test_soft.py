@@ -346,3 +346,30 @@ def test_many_points_with_a_learned_width_have_the_dense_values_and_slopes():
 def test_bad_options_are_named(index, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         inspect.unwrap(soft_take)(IMAGE, index, **options)  # without the tests' type checker
+
+
+@pytest.mark.sample("0.75", "linear")
+@pytest.mark.parametrize("width", [0.25, 0.75, 4.0, 30.0, "linear"])
+def test_wrap_treats_the_array_as_a_circle(width):
+    def by_hand(index):
+        distance = np.arange(-400, 400) - index
+        if width == "linear":
+            weights = np.maximum(0, 1 - abs(distance))
+        else:
+            weights = np.exp(-0.5 * (distance / width) ** 2)
+        weights = weights.reshape(-1, 20).sum(0) / weights.sum()
+        return weights @ ROW, (1 - weights) * ROW + weights * 3, ROW + weights * 3
+
+    def run(index, **options):
+        writes = (soft(ROW, index, 3.0, mode="wrap", **options) for soft in (soft_set, soft_add))
+        return soft_take(ROW, index, mode="wrap", **options), *writes
+
+    options = {"kernel": "linear"} if width == "linear" else {"width": width}
+    for index in (-21.25, -0.25, 19.5, 19.75, 47):
+        traced = run if width == "linear" else jax.jit(run)
+        for results in run(index, **options), traced(index, **options):
+            for result, value in zip(results, by_hand(index), strict=True):
+                assert_allclose(result, value, atol=1e-5)
+    expected = (by_hand(19.751)[0] - by_hand(19.749)[0]) / 0.002
+    assert_allclose(jax.grad(lambda i: run(i, **options)[0])(19.75), expected, atol=1e-4)
+    assert run(-0.75, exact=True, **options)[0] == ROW[-1]

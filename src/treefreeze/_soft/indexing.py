@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact
 
 from treefreeze._jaxpr.derivatives import with_tangent_of
+from treefreeze._jaxpr.walk import sub_jaxprs
 from treefreeze._soft import kernels, windows
 from treefreeze._tree.leaves import at_least_float32, is_traced
 
@@ -30,12 +31,12 @@ def soft_take(
     width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
-    mode: Literal["clip", "drop"] = "clip",
+    mode: Literal["clip", "drop", "wrap"] = "clip",
 ) -> Inexact[Array, "..."]:
     """Read an array at real-valued positions, differentiably in every argument.
 
     Each result is a weighted average of the elements near its position. Element `i` is at position
-    `i`, and a negative position does not wrap around.
+    `i`, and a negative position wraps around only with `mode="wrap"`.
 
     Args:
         array: What to read. Integers and booleans become floats.
@@ -51,6 +52,7 @@ def soft_take(
             nearest elements along each axis, so it passes exactly through them. It has no `width`.
         mode: With `"clip"` the weights inside the array add up to 1, and a position beyond an end
             tends to the element there. With `"drop"` the array is as if surrounded by zeros.
+            With `"wrap"` it repeats, as a wavetable or an angle does.
 
     Returns:
         An array of the shape that indexing those axes with arrays of integers would give.
@@ -79,7 +81,7 @@ def soft_set(
     width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
-    mode: Literal["clip", "drop"] = "clip",
+    mode: Literal["clip", "drop", "wrap"] = "clip",
 ) -> Inexact[Array, "..."]:
     """Overwrite an array at real-valued positions, differentiably in every argument.
 
@@ -96,6 +98,7 @@ def soft_set(
         exact: Write to the nearest element alone, and use the weights only for gradients.
         kernel: `"gaussian"`, or `"linear"` to write to the two nearest elements along each axis.
         mode: `"clip"` writes inside the array what would fall outside it. `"drop"` loses that.
+            `"wrap"` writes it at the other end.
 
     Returns:
         A new array of the same shape. Integers and booleans become floats.
@@ -118,7 +121,7 @@ def soft_add(
     width: Numbers = DEFAULT_WIDTH,
     exact: bool = False,
     kernel: Literal["gaussian", "linear"] = "gaussian",
-    mode: Literal["clip", "drop"] = "clip",
+    mode: Literal["clip", "drop", "wrap"] = "clip",
 ) -> Inexact[Array, "..."]:
     """Add to an array at real-valued positions, differentiably in every argument.
 
@@ -134,7 +137,7 @@ def soft_add(
         exact: Add to the nearest element alone, and use the weights only for gradients.
         kernel: `"gaussian"`, or `"linear"` to add to the two nearest elements along each axis.
         mode: With `"clip"` the array's sum grows by exactly the values' sum. With `"drop"`, what
-            falls outside the array is lost.
+            falls outside the array is lost. With `"wrap"` it goes to the other end.
 
     Returns:
         A new array of the same shape. Integers and booleans become floats.
@@ -159,7 +162,7 @@ class _SoftOptions:
     radii: tuple[int, ...] | None
     exact: bool
     linear: bool
-    drop: bool
+    mode: str
 
 
 def _apply(
@@ -174,7 +177,7 @@ def _apply(
     *values: Any,
 ) -> Array:
     check_choice("kernel", kernel, "gaussian", "linear")
-    check_choice("mode", mode, "clip", "drop")
+    check_choice("mode", mode, "clip", "drop", "wrap")
     array = jnp.asarray(array)
     axes = as_axes(axis, array.shape)
     index, widths = as_positions(index, axis), as_widths(width, axis, kernel)
@@ -194,7 +197,7 @@ def _apply(
             max(1, math.ceil(min(float(each) * kernels.reach(real), array.shape[along])))
             for each, along in zip(widths, axes, strict=True)
         )
-    options = _SoftOptions(operation, axes, radii, bool(exact), kernel == "linear", mode == "drop")
+    options = _SoftOptions(operation, axes, radii, bool(exact), kernel == "linear", mode)
     widths = [jnp.asarray(each).astype(real) for each in widths]
     return _run(options, array.astype(working), index, widths, values).astype(dtype)
 
@@ -203,7 +206,7 @@ def _apply(
 def _run(
     options: _SoftOptions, array: Array, index: Any, widths: list[Array], values: Any
 ) -> Array:
-    axes, drop, real = options.axes, options.drop, widths[0].dtype
+    axes, mode, real = options.axes, options.mode, widths[0].dtype
     lengths, shape = [array.shape[axis] for axis in axes], index[0].shape
     index = tuple(each.ravel() for each in index)
     front = tuple(range(len(shape)))
@@ -213,7 +216,7 @@ def _run(
 
     def run(kernel: Callable[..., kernels.Taps], *settings: Any) -> Array:
         def taps(index: Sequence[Array]) -> list[kernels.Taps]:
-            return list(map(kernel, index, lengths, [drop] * len(axes), *settings))
+            return list(map(kernel, index, lengths, [mode] * len(axes), *settings))
 
         points = windows.SoftPoints(axes, index, taps, kinked=kernel is kernels.linear)
         return options.operation(array, points, *values)
@@ -236,6 +239,11 @@ def _run(
     if values:
         return result
     return jnp.moveaxis(result.reshape((*shape, *result.shape[1:])), front, indexed)
+
+
+def is_soft_call(eqn: Any) -> bool:
+    """Whether a `jit` in a jaxpr is a call of one of these functions."""
+    return sub_jaxprs(eqn)[0].jaxpr.debug_info.func_filename == __file__
 
 
 def _radii(lengths: Sequence[int], count: Any) -> list[int]:
@@ -298,7 +306,7 @@ def as_widths(width: Any, axis: Any, kernel: str) -> list[Any]:
     count = len(axis) if isinstance(axis, tuple) else 1
     several = isinstance(width, tuple | list) or np.ndim(width) == 1
     widths = list(width) if several and isinstance(axis, tuple) else [width] * count
-    if len(widths) != count or not all(map(_is_width, widths)):
+    if len(widths) != count or not all(map(is_width, widths)):
         more = ", or one for each axis" if isinstance(axis, tuple) else ""
         hint = f" Leave it out for the default of {DEFAULT_WIDTH}." if width is None else ""
         raise ValueError(
@@ -336,7 +344,7 @@ def _as_array(name: str, given: object) -> Array:
         ) from error
 
 
-def _is_width(width: Any) -> bool:
+def is_width(width: Any) -> bool:
     if isinstance(width, tuple | list) or np.ndim(width) != 0 or np.iscomplexobj(width):
         return False
     try:

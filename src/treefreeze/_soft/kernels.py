@@ -26,36 +26,42 @@ def reach(dtype: DTypeLike) -> float:
     return math.sqrt(-2 * math.log(np.finfo(dtype).eps))
 
 
-def nearest(index: Array, length: int, drop: bool, dtype: DTypeLike) -> Taps:
-    centre, offset = _centre(index, length, dtype)
+def nearest(index: Array, length: int, mode: str, dtype: DTypeLike) -> Taps:
+    centre, offset = _centre(index, length, mode, dtype)
     weights = jnp.where(jnp.isnan(offset), offset, 1)
-    if drop:
+    if mode == "drop":
         rounded = jnp.round(index.astype(dtype))[:, None]
         weights = jnp.where((rounded < 0) | (rounded > length - 1), 0, weights)
     return Taps(centre, weights)
 
 
-def linear(index: Array, length: int, drop: bool, dtype: DTypeLike) -> Taps:
+def linear(index: Array, length: int, mode: str, dtype: DTypeLike) -> Taps:
     """Linear interpolation. At a sample its derivative is the next cell's, or the last one's."""
-    centre, offset = _centre(index, length, dtype)
-    places = _run_of(jnp.where(offset < 0, centre - 1, centre), 2, length)
+    centre, offset = _centre(index, length, mode, dtype)
+    below = jnp.where(offset < 0, centre - 1, centre)
+    if mode == "wrap" and length > 1:
+        along = jnp.where(offset < 0, 1 + offset, offset)
+        return Taps((below + jnp.arange(2)[None]) % length, jnp.concatenate([1 - along, along], 1))
+    places = _run_of(below, 2, length)
     past = offset - (places - centre).astype(dtype)
-    if drop:
+    if mode == "drop":
         hat = jnp.where(past < 0, 1 + past, 1 - past)
         return Taps(places, jnp.where((past < -1) | (past >= 1), 0, hat))
     if length == 1:
-        return nearest(index, length, drop, dtype)
+        return nearest(index, length, mode, dtype)
     # `jnp.clip` would halve the derivative at each sample.
     along = jnp.where(past < 0, 0, jnp.where(past > 1, 1, past))[:, :1]
     return Taps(places, jnp.concatenate([1 - along, along], axis=1))
 
 
-def gaussian(index: Array, length: int, drop: bool, width: Array, radius: int) -> Taps:
-    centre, offset = _centre(index, length, width.dtype)
+def gaussian(index: Array, length: int, mode: str, width: Array, radius: int) -> Taps:
+    centre, offset = _centre(index, length, mode, width.dtype)
+    width = jnp.maximum(jnp.abs(width), _NARROWEST)
+    if mode == "wrap":
+        return _wrapped(centre, offset, length, width, radius)
     places = _run_of(centre - radius, 2 * radius + 1, length)
     distance = (places - centre).astype(width.dtype)
-    width = jnp.maximum(jnp.abs(width), _NARROWEST)
-    if not drop:
+    if mode == "clip":
         return Taps(places, jax.nn.softmax(_logits(distance, offset, width), axis=-1))
     # Measure from the nearest element of an endless array. No weight is left at 40 widths.
     beyond = jnp.round(offset)
@@ -64,8 +70,32 @@ def gaussian(index: Array, length: int, drop: bool, width: Array, radius: int) -
     return Taps(places, jnp.exp(logits - _log_total(offset - beyond, width)))
 
 
-def _centre(index: Array, length: int, dtype: DTypeLike) -> tuple[Array, Array]:
+def gaussian_mass(distance: Array, width: Array) -> Array:
+    """How much of a Gaussian lies in the cell of length 1 whose middle is this far from its own."""
+    far, scale = jnp.abs(distance), math.sqrt(2) * jnp.maximum(jnp.abs(width), _NARROWEST)
+    return (jax.lax.erfc((far - 0.5) / scale) - jax.lax.erfc((far + 0.5) / scale)) / 2
+
+
+def _wrapped(centre: Array, offset: Array, length: int, width: Array, radius: int) -> Taps:
+    size = min(2 * radius + 1, length)
+    steps = jnp.arange(size)[None] - size // 2
+    distance = steps.astype(width.dtype)
+    if size == length:  # The Gaussian may go round the circle, so each element sums its turns.
+        distance = distance + length * jnp.round((offset - distance) / length)
+        turns = _log_total(((offset - distance) / length).reshape(-1, 1), width / length)
+        logits = _logits(distance, offset, width) + turns.reshape(distance.shape)
+    else:
+        logits = _logits(distance, offset, width)
+    return Taps((centre + steps) % length, jax.nn.softmax(logits, axis=-1))
+
+
+def _centre(index: Array, length: int, mode: str, dtype: DTypeLike) -> tuple[Array, Array]:
     """The element nearest to each position, and how far past it the position is, as columns."""
+    if mode == "wrap":
+        is_integer = jnp.issubdtype(index.dtype, jnp.integer)
+        index = (index.astype(int) % length if is_integer else index).astype(dtype)
+        rounded = jnp.round(index)
+        return (rounded % length).astype(int)[:, None] % length, (index - rounded)[:, None]
     given, index = index, index.astype(dtype)
     rounded = jnp.round(index).clip(0, length)
     if jnp.issubdtype(given.dtype, jnp.integer):  # A float32 skips some positions beyond 2**24.

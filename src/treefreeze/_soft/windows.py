@@ -63,7 +63,7 @@ def overwrite(array: Array, points: SoftPoints, value: Array) -> Array:
     # A smooth count of the writes that compete for each element: 1 for a single write of any
     # weight, m for m whole ones (which make m * (m - 1) ordered pairs), never below their weight.
     writers = (1 + jnp.sqrt(1 + 4 * (weight**2 - squares))) / 2
-    kept = _weigh(1 - weight / writers, array, points.kinked)
+    kept = weigh(1 - weight / writers, array, points.kinked)
     return kept + written / writers.astype(array.dtype)
 
 
@@ -86,11 +86,11 @@ class _Window:
 
     def read(self, array: Array) -> Array:
         near = jnp.moveaxis(array.at[self._key].get(mode="clip"), self._indexed, self._front)
-        return _weigh(self._weights, near, self._kinked).sum(self._front[1:])
+        return weigh(self._weights, near, self._kinked).sum(self._front[1:])
 
     def add(self, array: Array, value: Array) -> Array:
         value = jnp.expand_dims(value, self._front[1:])
-        return self._scatter(array, _weigh(self._weights, value, self._kinked))
+        return self._scatter(array, weigh(self._weights, value, self._kinked))
 
     def tally(self, total: Array, power: int) -> Array:
         return self._scatter(total, self._weights**power)
@@ -99,7 +99,7 @@ class _Window:
         return array.at[self._key].add(jnp.moveaxis(shares, self._front, self._indexed))
 
 
-def _weigh(weights: Array, values: Array, kinked: bool) -> Array:
+def weigh(weights: Array, values: Array, kinked: bool) -> Array:
     """Multiply, so that an infinity or NaN with no weight is left out as by ordinary indexing."""
     weights = weights.astype(values.dtype)
     product = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
