@@ -32,6 +32,7 @@ from treefreeze._rules.mapped import mapped
 from treefreeze._rules.rule import Rule
 from treefreeze._rules.tied import tied
 from treefreeze._soft.indexing import soft_add, soft_set, soft_take
+from treefreeze._soften.soften import soften
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.elements import index, mask
 from treefreeze._specs.locators import at, instance, path
@@ -107,6 +108,7 @@ __all__ = [
     "soft_add",
     "soft_set",
     "soft_take",
+    "soften",
     "split",
     "stop_gradient",
     "summary",

@@ -118,13 +118,21 @@ def starts_a_trace(frame: Any) -> bool:
     return frame.function_name.startswith("trace_to_")
 
 
+def is_jax_source(file: str | None) -> bool:
+    return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
+
+
+def is_array_source(file: str) -> bool:
+    """Whether a file defines functions of `jax.numpy`, `jax.nn` or `jax.ops`."""
+    folders = (Path(jax.__file__).parent / "_src" / name for name in ("numpy", "nn", "ops"))
+    return any(map(Path(file).is_relative_to, folders))
+
+
 def is_numerical_source(file: str) -> bool:
     """Whether a file defines functions of `jax.numpy`, `jax.nn`, `jax.ops` or `jax.scipy`."""
-    folders = (
-        Path(jax.__file__).parent / "_src" / name for name in ("numpy", "nn", "ops", "scipy")
-    )
+    is_scipy = Path(file).is_relative_to(Path(jax.__file__).parent / "_src" / "scipy")
     plumbing = ("array_methods.py", "indexing.py", "scatter.py", "ufunc_api.py", "ufuncs.py")
-    return any(map(Path(file).is_relative_to, folders)) and not file.endswith(plumbing)
+    return (is_scipy or is_array_source(file)) and not file.endswith(plumbing)
 
 
 def public_name(function: str) -> str:

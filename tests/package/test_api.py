@@ -68,6 +68,7 @@ SIGNATURES = {
     "soft_take": (
         "(array, index, *, axis=0, width=0.75, exact=False, kernel='gaussian', mode='clip')"
     ),
+    "soften": "(fun=None, *, width=None, threshold=None, trainable=True, frozen=False)",
     "stop_gradient": "(tree, spec=True)",
     "summary": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "Trainer.step": "(self, /, *args, **kwargs)",

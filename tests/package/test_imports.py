@@ -28,6 +28,7 @@ LAYERS = [
     "_filters",
     "_diagnose",
     "_soft",
+    "_soften",
     "_optim",
     "_files",
     "_peft",
@@ -73,7 +74,7 @@ def test_no_modules_import_each_other_in_a_cycle():
 @pytest.mark.parametrize(
     ("module", "allowed"),
     [
-        ("jax.extend", {"_compat", "_jaxpr", "_nan_safe", "_combined", "_diagnose"}),
+        ("jax.extend", {"_compat", "_jaxpr", "_nan_safe", "_combined", "_diagnose", "_soften"}),
         ("equinox", {"_tree"}),
         ("flax", set()),
     ],

@@ -113,7 +113,7 @@ class Wrapper:
         )
         if found is self:
             return self.__dict__["__qualname__"]
-        return type(self)._unflatten, (self._options, [self.__wrapped__])
+        return type(self)._unflatten, self._flatten()[::-1]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.strip('_')} of {self.__dict__['__qualname__']}>"

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from treefreeze._combined import blocks
 from treefreeze._combined.composites import (
@@ -20,12 +19,11 @@ from treefreeze._compat import ClosedJaxpr, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import is_among
 from treefreeze._jaxpr.dataflow import LazyRun, dependents, perturbed_variables
 from treefreeze._jaxpr.derivatives import find_stale_rule
-from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._jaxpr.source import attributed
 from treefreeze._jaxpr.walk import (
     evaluate,
     has_side_effects,
     inline_calls,
-    map_sub_jaxprs,
     with_equations,
 )
 from treefreeze._regions.region import Block, Line
@@ -83,7 +81,7 @@ def _staged(
     closed = jax.make_jaxpr(apply_to_layer)(*map(of_layer, avals))
     if any(map(has_side_effects, closed.eqns)) or find_stale_rule(closed, traces[0]):
         return None
-    closed = with_equations(closed, [_attributed(eqn, eqn) for eqn in closed.eqns])
+    closed = with_equations(closed, [attributed(eqn, eqn) for eqn in closed.eqns])
     closed = whole = inline_calls(closed, lambda eqn: primitive_name(eqn) == "remat2")
     jaxpr, graph = closed.jaxpr, LazyRun(closed, [None] * len(avals))
     stopped = dependents(jaxpr, jaxpr.invars[1:]) - perturbed_variables(jaxpr, jaxpr.invars[1:])
@@ -112,15 +110,6 @@ def _staged(
         run = over_layers(functools.partial(evaluate, closed), stacked)
         closed = inline_calls(jax.make_jaxpr(run)(inputs.out_avals))
     return closed, held_values
-
-
-def _attributed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
-    """An equation, and all in it, on the line of `call`. Once inlined they would have no line."""
-    if eqn.primitive.name in PLAIN_CALLS:
-        eqn = map_sub_jaxprs(
-            eqn, lambda x: with_equations(x, [_attributed(e, call) for e in x.eqns])
-        )
-    return eqn.replace(source_info=call.source_info)
 
 
 def _layer_by_layer(fun: Callable[..., Any], lines: Sequence[Line], base: Any, arrays: Any) -> Any:

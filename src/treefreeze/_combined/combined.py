@@ -14,10 +14,11 @@ from treefreeze._calls.tracing import ShortTraceback, trace_call
 from treefreeze._calls.wrapper import Wrapper
 from treefreeze._combined.adapters import adapted_leaf
 from treefreeze._combined.composites import Composite, LazyArray, Patched, leaves_of
-from treefreeze._combined.rewriter import Rewriter, blame
+from treefreeze._combined.rewriter import Rewriter
 from treefreeze._compat import trace_of
 from treefreeze._errors import quoted
 from treefreeze._jaxpr.derivatives import find_stale_rule
+from treefreeze._jaxpr.source import blame
 from treefreeze._regions.picks import TracedPick
 from treefreeze._regions.region import Block, Points
 from treefreeze._split.layout import Layout, TrainedLeaf

@@ -18,7 +18,7 @@ from treefreeze._combined.composites import Composite, LazyArray, Value, Values,
 from treefreeze._compat import ClosedJaxpr, primitive_name
 from treefreeze._jaxpr.atoms import atom_shape, is_inexact, is_plain_array
 from treefreeze._jaxpr.primitives import CUSTOM_VJPS, PLAIN_CALLS
-from treefreeze._jaxpr.source import locate
+from treefreeze._jaxpr.source import blame
 from treefreeze._jaxpr.walk import (
     any_nested,
     apply,
@@ -188,14 +188,6 @@ class Rewriter:
         if results is None:
             return None
         return list(results) if eqn.primitive.multiple_results else [results]
-
-
-def blame(path: Sequence[JaxprEqn], why: str) -> str:
-    """The reason for a fallback at the last of these nested equations."""
-    place = locate(path)
-    caller = f"{place.inside} at " if place.inside else ""
-    line = f"{place.file}:{place.line}" if place.file else "an unknown line"
-    return f"`{primitive_name(path[-1])}`, in {caller}{line}, {why}"
 
 
 def _depending_on(result: Operand, sources: Sequence[Operand]) -> Operand:

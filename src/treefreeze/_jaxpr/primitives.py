@@ -55,6 +55,9 @@ BARRIERS = _names("bitcast_convert_type ceil floor round sign stop_gradient")
 # Make booleans of floats.
 COMPARISONS = _names("eq ge gt is_finite le lt ne")
 
+# Elementwise, on the bits of integers.
+BITWISE = _names("clz population_count shift_left shift_right_arithmetic shift_right_logical")
+
 # Act on each matrix of a batch alone.
 FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
 

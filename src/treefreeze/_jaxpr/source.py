@@ -12,7 +12,9 @@ import jax
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import is_numerical_source, public_name, starts_a_trace
+from treefreeze._compat import is_numerical_source, primitive_name, public_name, starts_a_trace
+from treefreeze._jaxpr.primitives import PLAIN_CALLS
+from treefreeze._jaxpr.walk import map_sub_jaxprs, with_equations
 from treefreeze._types import Operand
 
 _NEVER_THE_USER = (Path(jax.__file__).parent, Path(__file__).parents[1])
@@ -43,6 +45,28 @@ def locate(path: Sequence[JaxprEqn]) -> Location:
     functions = [frame.function_name for frame in frames[:-1] if _is_jax_function(frame.file)]
     inside = public_name(functions[-1]) if functions else None
     return Location(frames[-1].file, frames[-1].line, inside)
+
+
+def blame(path: Sequence[JaxprEqn], why: str) -> str:
+    """The reason for a fallback at the last of these nested equations."""
+    place = locate(path)
+    caller = f"{place.inside} at " if place.inside else ""
+    line = f"{place.file}:{place.line}" if place.file else "an unknown line"
+    return f"`{primitive_name(path[-1])}`, in {caller}{line}, {why}"
+
+
+def attributed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
+    """An equation, and all in it, on the line of `call`. Once inlined they would have no line."""
+    if eqn.primitive.name in PLAIN_CALLS:
+        eqn = map_sub_jaxprs(
+            eqn, lambda x: with_equations(x, [attributed(e, call) for e in x.eqns])
+        )
+    return eqn.replace(source_info=call.source_info)
+
+
+def has_user_frame(eqn: JaxprEqn) -> bool:
+    """Whether an equation of a traced body comes from any code but JAX's and Python's."""
+    return any(_remoteness(frame.file) < 2 for frame in _own_frames(eqn))
 
 
 def calls(path: Sequence[JaxprEqn]) -> list[Hashable]:
