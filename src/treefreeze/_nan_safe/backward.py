@@ -71,7 +71,7 @@ class Supports:
     """
 
     def __init__(self, probe: Probe, cotangents: set[Var], inputs: Sequence[Mask]) -> None:
-        self._probe, self._cotangents = probe, cotangents
+        self._probe, self.cotangents = probe, cotangents
         self._found: dict[Var, Mask] = {}
         self.set(probe.jaxpr.invars, inputs)
 
@@ -89,7 +89,7 @@ class Supports:
 
     def push(self, eqn: JaxprEqn, masks: list[Mask]) -> None:
         """Find the supports of an equation's results from those of its operands."""
-        varying = [is_among(atom, self._cotangents) for atom in eqn.invars]
+        varying = [is_among(atom, self.cotangents) for atom in eqn.invars]
         with contextlib.suppress(NoRule), eqn.ctx.manager:
             self.set(eqn.outvars, _push_supports(eqn, self._probe, masks, varying))
 
@@ -223,7 +223,7 @@ class _Pass:
             if any(linear) and name in _BODIES and all(map(is_plain_array, eqn.invars)):
                 with source_of(eqn), eqn.ctx.manager:
                     factors = [self._factor(probe, atom) for atom in eqn.invars]
-                    inner = _Bodies(eqn, probe, linear, self.output_is_nan, factors)
+                    inner = _Bodies(eqn, probe, cotangents, linear, self.output_is_nan, factors)
                     results, found, nan_ended_loop = _BODIES[name](
                         inner, operands, supports.of(eqn.invars)
                     )
@@ -272,7 +272,10 @@ class _Pass:
             return bind(eqn, without_idle_lanes(eqn, operands, masks))
         (result,), (var,) = bind(eqn, operands), eqn.outvars
         if eqn.primitive.name == "mul" and (zero := factors[1].zero_norm) is not None:
-            zero = dense(intersection(zero, continuous_behind(probe, eqn.invars[:1])), var)
+            zero = dense(
+                intersection(zero, continuous_behind(probe, eqn.invars[:1], supports.cotangents)),
+                var,
+            )
             result = product_at_zero_norm(operands, result, zero, self.context.subgradient)
         (mask,) = supports.of([var])
         return [result if mask is ALL else jnp.where(dense(mask, var), result, zeros(var))]
@@ -294,6 +297,7 @@ class _Bodies:
 
     eqn: JaxprEqn
     probe: Probe
+    cotangents: set[Var]
     linear: list[bool]
     output_is_nan: Mask
     factors: list[_Factor]
@@ -303,7 +307,7 @@ class _Bodies:
         factors, no_jump = self.factors[first:], None
         has_zero_norm = any(factor.zero_norm is not None for factor in factors)
         if has_zero_norm or self.probe.hazards.is_singular(self.eqn):
-            no_jump = continuous_behind(self.probe, atoms)
+            no_jump = continuous_behind(self.probe, atoms, self.cotangents)
         if carry is None:
             return _Pass(
                 body, linear, body_context(self.probe, atoms, no_jump), self.output_is_nan, factors

@@ -6,13 +6,15 @@ or a comparison made from an input is not independent: `sign(x) * sqrt(x * x)` h
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from treefreeze._compat import primitive_name
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import Atom, is_inexact
 from treefreeze._jaxpr.derivatives import with_jvp
@@ -28,7 +30,7 @@ from treefreeze._nan_safe.masks import (
     route,
     union,
 )
-from treefreeze._nan_safe.probe import NoRule, Probe
+from treefreeze._nan_safe.probe import Context, NoRule, Probe
 from treefreeze._tree.leaves import is_traced
 from treefreeze._types import Operand, Operands
 
@@ -37,6 +39,8 @@ _FOLLOWED = (
     | primitives.ROUTING
     | {"dot_general", "reduce_max", "reduce_min"}
 )
+# For a primitive that holds a program, the function that finds its results' constant elements.
+THROUGH_BODY: dict[str, Callable[[JaxprEqn, Probe], Sequence[Mask]]] = {}
 
 
 def undifferentiated(value: Operand) -> Mask:
@@ -56,8 +60,10 @@ def constant_mask(probe: Probe, atom: Atom) -> Mask:
     known = probe.constants
 
     def is_open(var: Atom) -> bool:
-        maker = probe.maker(var)
-        followed = maker is not None and maker.primitive.name in _FOLLOWED
+        name = primitive_name(maker) if (maker := probe.maker(var)) else None
+        followed = name in _FOLLOWED or (
+            name in THROUGH_BODY and probe.hazards.has(var, Hazard.INFINITE)
+        )
         return (
             followed
             and var not in known
@@ -77,6 +83,24 @@ def constant_mask(probe: Probe, atom: Atom) -> Mask:
     )
 
 
+def constant_results(probe: Probe) -> list[Mask]:
+    return [constant_mask(probe, x) if is_inexact(x) else None for x in probe.jaxpr.outvars]
+
+
+def with_constants(context: Context, eqn: JaxprEqn, probe: Probe) -> Context:
+    """A body's context, with the constant elements of the inputs where those may prevent a NaN.
+
+    The inputs are the equation's last operands.
+    """
+    wanted = Hazard.INFINITE if probe.hazards.makes_infinities(eqn) else Hazard.POLE
+    atoms = eqn.invars[len(eqn.invars) - len(context.hazards) :]
+    constant = [
+        constant_mask(probe, atom) if wanted in hazard and is_inexact(atom) else None
+        for atom, hazard in zip(atoms, context.hazards, strict=True)
+    ]
+    return dataclasses.replace(context, constant=constant)
+
+
 def constant_zero(probe: Probe, atom: Atom) -> Mask:
     if (number := probe.signs.number(atom)) is not None:
         return ALL if number == 0 else None
@@ -90,6 +114,9 @@ def constant_elements(eqn: JaxprEqn, probe: Probe) -> Mask:
     Only finite ones count. `x + inf` keeps JAX's derivative, and `x / 0` still has none.
     """
     name, hazards, (result,) = eqn.primitive.name, probe.hazards, eqn.outvars
+    if name == "mul" and probe.is_tangent(result):  # It is a term in a custom rule.
+        factors = [atom for atom in eqn.invars if probe.knows(atom)]
+        return constant_zero(probe, factors[0]) if factors else None
     if not probe.perturbed([result])[0] or not probe.knows(result):
         return None
     mask, cusp = None, name in primitives.CUSPS and hazards.is_singular(eqn)
@@ -110,18 +137,29 @@ def _inverts_infinity(eqn: JaxprEqn, probe: Probe) -> bool:
     return divides and probe.perturbed([divisor])[0] and probe.hazards.has(divisor, Hazard.INFINITE)
 
 
-def _push(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
-    name, atoms, result = eqn.primitive.name, eqn.invars, eqn.outvars[0]
+def _push(eqn: JaxprEqn, probe: Probe) -> Sequence[Mask]:
+    name, atoms, result = primitive_name(eqn), eqn.invars, eqn.outvars[0]
+    if name in THROUGH_BODY:
+        return THROUGH_BODY[name](eqn, probe)
     masks = [constant_mask(probe, atom) for atom in atoms]
     if all(mask is None for mask in masks):
         raise NoRule
+    if name == "select_n":
+        # An infinity is far from any other case, so it is constant on the branch taken.
+        infinite = [_constant_infinity(probe, atom) for atom in atoms[1:]]
+        if any(mask is not None for mask in infinite):
+            return [union(*routed(eqn, probe, masks), *route(eqn, [probe[atoms[0]], *infinite]))]
     if name in primitives.ROUTING:
         return routed(eqn, probe, masks)
     if name in ("reduce_max", "reduce_min"):
         return [jnp.all(mask, eqn.params["axes"]) if is_partial(mask) else mask for mask in masks]
     if name == "dot_general":
         both = intersection(*(by_lane(eqn, side, masks[side]) for side in (0, 1)))
-        zero = union(*(by_lane(eqn, side, constant_zero(probe, atoms[side])) for side in (0, 1)))
+        zeros = [constant_zero(probe, atom) for atom in atoms]
+        zero = union(*(by_lane(eqn, side, zeros[side]) for side in (0, 1)))
+        if any(Hazard.EXPONENTIAL | Hazard.INFINITE in probe.hazards.of(atom) for atom in atoms):
+            # Each term has a zero. That takes another product, which a layer would not repay.
+            zero = ~route(eqn, list(map(complement, zeros)))[0]
         return [union(both, _where(zero, lambda: probe[result] == 0))]
 
     found = functools.reduce(intersection, masks)

@@ -4,6 +4,7 @@ The body of a straight-through `clip` discards the very inputs that its derivati
 """
 
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +14,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from treefreeze._compat import LOGSUMEXP, ClosedJaxpr
+from treefreeze._compat import LOGSUMEXP, ClosedJaxpr, primitive_name
+from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import is_inexact
+from treefreeze._jaxpr.dataflow import reads
 from treefreeze._jaxpr.derivatives import (
     chosen,
     inexact_results,
@@ -27,12 +30,31 @@ from treefreeze._jaxpr.derivatives import (
 )
 from treefreeze._jaxpr.walk import bind, function_name, sub_jaxprs
 from treefreeze._nan_safe.backward import predict_supports, run_backward
+from treefreeze._nan_safe.constants import (
+    THROUGH_BODY,
+    constant_elements,
+    constant_mask,
+    constant_results,
+    with_constants,
+)
 from treefreeze._nan_safe.engine import Plan, pull, replay, rule
-from treefreeze._nan_safe.masks import ALL, Mask, intersection, is_partial, marked, union, zeros
-from treefreeze._nan_safe.norms import continuous, has_rounding
-from treefreeze._nan_safe.probe import Context, NoRule, Probe
+from treefreeze._nan_safe.hazards import Hazard
+from treefreeze._nan_safe.masks import (
+    ALL,
+    Mask,
+    complement,
+    intersection,
+    is_partial,
+    marked,
+    union,
+    zeros,
+)
+from treefreeze._nan_safe.norms import continuous_around, has_rounding
+from treefreeze._nan_safe.probe import UNKNOWN, Context, NoRule, Probe, body_context
 from treefreeze._nan_safe.rules import with_surviving_nans
 from treefreeze._types import ListFunction, Operand, Operands, PyTree
+
+_PLAIN = primitives.ELEMENTWISE | primitives.ROUTING | primitives.CONTRACTIONS
 
 # The functions whose rules are being searched. Most rules call their own function.
 _SEARCHING = contextvars.ContextVar("searching", default=frozenset[str]())
@@ -45,44 +67,86 @@ def _custom_jvp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     derivative = functools.cache(functools.partial(trace_jvp, eqn))
     args = probe.values(eqn.invars)
     perturbed, (closed, has_tangent) = _trace(derivative, eqn, probe)
-    inner = _open_rule(closed, args, perturbed)
-    inner.require_linear()
-    found = pull(inner, [*[None] * len(masks), *chosen(masks, has_tangent)], tangents_only=True)
+    _open_rule(closed, args, perturbed).require_linear()
+    constant = constant_elements(eqn, probe) if len(masks) == 1 else None
+    masks = [intersection(mask, complement(constant)) for mask in masks]
+    # What a constant cuts off matters to the operations before this one only if they are singular.
+    upstream = probe.hazards.lasting(eqn.invars) & (Hazard.SINGULAR | Hazard.POLE)
+    context = _context(eqn, probe)
+    shared = context if upstream else UNKNOWN
+    seeds = [*[None] * len(masks), *chosen(masks, has_tangent)]
+    found = pull(_open_rule(closed, args, perturbed, shared), seeds, tangents_only=True)
     found = with_gaps(found[len(args) :], perturbed)
     if function_name(eqn) == LOGSUMEXP:
         # JAX's rule applies `where=` by multiplying by zero, and its body by discarding.
-        found = list(
-            map(intersection, found, pull(Probe(sub_jaxprs(eqn)[0], args, perturbed), masks))
-        )
-    return _plan(eqn, probe, masks, found, with_guarded_jvp(eqn, masks, derivative))
+        body = Probe(sub_jaxprs(eqn)[0], args, perturbed, shared)
+        found = list(map(intersection, found, pull(body, masks)))
+    run = with_guarded_jvp(eqn, masks, derivative, context)
+    return dataclasses.replace(_plan(eqn, probe, masks, found, run, shared), constant=constant)
+
+
+def _context(eqn: JaxprEqn, probe: Probe) -> Context:
+    """What the body and the rule of a custom function know of its operands."""
+    return with_constants(body_context(probe, eqn.invars, None), eqn, probe)
+
+
+def _constant_results(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
+    """The elements that are constant by the function's body, and by its rule as well."""
+    args = probe.values(eqn.invars)
+    perturbed, (closed, has_tangent) = _trace(functools.partial(trace_jvp, eqn), eqn, probe)
+    found = constant_results(Probe(sub_jaxprs(eqn)[0], args, perturbed, _context(eqn, probe)))
+    rule = _open_rule(closed, args, perturbed)
+    if any(reads(e, rule.tangents) and primitive_name(e) not in _PLAIN for e in rule.jaxpr.eqns):
+        raise NoRule  # The tangent of a `custom_vjp`, for one, cannot be computed.
+    varying = [complement(constant_mask(probe, x)) for x in chosen(eqn.invars, perturbed)]
+    supports = with_gaps(predict_supports(closed, args, varying)[len(found) :], has_tangent)
+    # `x + inf` is constant, yet has a tangent, which a straight-through rule would pass on.
+    tangents = [jnp.where(jnp.isinf(x), jnp.ones_like(x), 0) for x in chosen(args, perturbed)]
+    tried = Probe(closed, [*args, *tangents], [False] * len(closed.in_avals))
+    passed = [jnp.isfinite(t) & (t != 0) for t in tried.values(tried.jaxpr.outvars[len(found) :])]
+    moved = map(union, supports, with_gaps(passed, has_tangent))
+    return list(map(intersection, found, map(complement, moved)))
+
+
+THROUGH_BODY["custom_jvp_call"] = _constant_results
 
 
 def with_guarded_jvp(
-    eqn: JaxprEqn, masks: list[Mask], derivative: Callable[..., Any] | None = None
+    eqn: JaxprEqn,
+    masks: list[Mask],
+    derivative: Callable[..., Any] | None = None,
+    context: Context = UNKNOWN,
 ) -> ListFunction:
     """An equation whose derivative, as `trace_jvp` gives it, is itself run with guards."""
+    hazards = context.hazards
 
-    def push(args: Operands, tangents: list[Operand | None], masks: list[Mask]) -> tuple[Any, Any]:
+    def push(args: Operands, tangents: list[Operand | None], known: PyTree) -> tuple[Any, Any]:
+        masks, independent, constant = known
         perturbed = tuple(tangent is not None for tangent in tangents)
         closed, has_tangent = derivative(perturbed) if derivative else trace_jvp(eqn, perturbed)
-        inputs = [*args, *chosen(tangents, perturbed)]
-        outputs = replay(
-            _open_rule(closed, args, perturbed), inputs, [*masks, *chosen(masks, has_tangent)]
+        inner = _open_rule(
+            closed, args, perturbed, Context(independent, hazards, constant=constant)
         )
+        inputs = [*args, *chosen(tangents, perturbed)]
+        outputs = replay(inner, inputs, [*masks, *chosen(masks, has_tangent)])
         return outputs[: len(masks)], with_gaps(outputs[len(masks) :], has_tangent)
 
-    return lambda args: with_jvp(functools.partial(bind, eqn), push, args, masks)
+    known = masks, context.independent, context.constant
+    return lambda args: with_jvp(functools.partial(bind, eqn), push, args, known)
 
 
-def _open_rule(closed: ClosedJaxpr, args: Operands, perturbed: Sequence[bool]) -> Probe:
-    return Probe(closed, [*args, *[None] * sum(perturbed)], [*perturbed, *[False] * sum(perturbed)])
+def _open_rule(
+    closed: ClosedJaxpr, args: Operands, perturbed: Sequence[bool], context: Context = UNKNOWN
+) -> Probe:
+    tangents = [None] * sum(perturbed)
+    return Probe(closed, [*args, *tangents], [*perturbed, *[False] * len(tangents)], context)
 
 
 @rule("custom_vjp_call")
 def _custom_vjp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     args, seeds = probe.values(eqn.invars), chosen(masks, inexact_results(eqn))
     # A backward function is seen one step at a time, so a jump in another step would be missed.
-    no_jump = None if has_rounding(eqn) else continuous(probe, around=eqn)
+    no_jump = None if has_rounding(eqn) else continuous_around(probe, eqn)
     known = seeds, list(map(probe.independent, eqn.invars)), no_jump
 
     def run(args: Operands) -> Operands:
@@ -130,7 +194,7 @@ def _with_masked_vjp(eqn: JaxprEqn, subgradient: bool) -> Callable[..., Operands
         pairs = chosen(list(zip(cotangents, eqn.outvars, strict=True)), inexact_results(eqn))
         filled = [zeros(var) if isinstance(ct, SymbolicZero) else ct for ct, var in pairs]
         closed = jax.make_jaxpr(lambda pullback, cts: pullback(cts))(pullback, filled)
-        context = Context([*independent, *[None] * len(filled)], None, no_jump, subgradient)
+        context = Context([*independent, *[None] * len(filled)], (), no_jump, subgradient)
         results = run_backward(
             closed, jax.tree.leaves(pullback), filled, seeds, context, output_is_nan
         )
@@ -153,17 +217,24 @@ def _trace(trace: Callable[..., Any], eqn: JaxprEqn, probe: Probe) -> tuple[tupl
 
 
 def _plan(
-    eqn: JaxprEqn, probe: Probe, masks: list[Mask], found: Sequence[Mask], run: ListFunction
+    eqn: JaxprEqn,
+    probe: Probe,
+    masks: list[Mask],
+    found: Sequence[Mask],
+    run: ListFunction,
+    context: Context = UNKNOWN,
 ) -> Plan:
     # An operand that the rule ignores gets no cotangent in the first place. It must stay
     # unguarded, because it may scale the derivative, and so count at second order.
     found = [ALL if mask is None else mask for mask in found]
     if any(map(is_partial, found)):
-        found = list(map(union, found, _behind_the_value(eqn, probe, masks)))
+        found = list(map(union, found, _behind_the_value(eqn, probe, masks, context)))
     return Plan(with_surviving_nans(eqn, probe, masks, found, elementwise=True), run=run)
 
 
-def _behind_the_value(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
+def _behind_the_value(
+    eqn: JaxprEqn, probe: Probe, masks: list[Mask], context: Context
+) -> list[Mask]:
     """The operand elements from which a rule computes its value, which a Hessian follows."""
     name = sub_jaxprs(eqn)[0].jaxpr.debug_info.func_src_info
     if name in _SEARCHING.get():
@@ -171,7 +242,7 @@ def _behind_the_value(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Ma
     token = _SEARCHING.set(_SEARCHING.get() | {name})
     try:
         perturbed, closed = _trace(functools.partial(trace_primal, eqn), eqn, probe)
-        found = pull(Probe(closed, probe.values(eqn.invars), perturbed), masks)
+        found = pull(Probe(closed, probe.values(eqn.invars), perturbed, context), masks)
     finally:
         _SEARCHING.reset(token)
     # Where a partial mask has become `ALL`, an operation without a rule has lost track of it.

@@ -4,15 +4,16 @@ The hazards decide only where a repair is worth its cost. No derivative is right
 """
 
 import enum
+import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from treefreeze._compat import primitive_name
+from treefreeze._compat import ClosedJaxpr, primitive_name
 from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import (
     Atom,
@@ -24,7 +25,7 @@ from treefreeze._jaxpr.atoms import (
     is_inexact,
 )
 from treefreeze._jaxpr.primitives import PLAIN_CALLS
-from treefreeze._jaxpr.walk import inline_calls, sub_jaxprs
+from treefreeze._jaxpr.walk import any_nested, inline_calls, sub_jaxprs
 
 _COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient"})
 # Enough to follow a scale such as `1 / jnp.sqrt(width)`, and the divisor in `jnp.var`.
@@ -163,6 +164,8 @@ class Hazard(enum.Flag):
         COMPUTED: It is more than a sum or a rearrangement of inputs.
         LAYER: It is a matrix product or a convolution, with perhaps something added.
         WIDE: It is such a layer, and each element of its operands goes into many of its own.
+        DEEP: It is computed from a nonlinear function of a layer.
+        EXPOSED: It may hold an infinity from the data, as `log(x) @ w` may.
         EXPONENTIAL: It is a result of `exp`.
         NORMALISER: It is a sum of those, as in the denominator of `softmax`.
     """
@@ -174,8 +177,15 @@ class Hazard(enum.Flag):
     COMPUTED = enum.auto()
     LAYER = enum.auto()
     WIDE = enum.auto()
+    DEEP = enum.auto()
+    EXPOSED = enum.auto()
     EXPONENTIAL = enum.auto()
     NORMALISER = enum.auto()
+
+
+_INFINITIES = Hazard.INFINITE | Hazard.POLE
+# What a value keeps as it goes into or out of a loop, a branch or another body.
+_LASTING = _INFINITIES | Hazard.SINGULAR | Hazard.DEEP | Hazard.EXPOSED
 
 
 class Hazards:
@@ -185,22 +195,33 @@ class Hazards:
         jaxpr: The program.
         signs: The signs of its variables.
         perturbed: The variables that are differentiated.
-        singular: The inputs that may have been computed through a singularity.
+        inputs: The hazards that its inputs bring with them.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, signs: Signs, perturbed: set[Var], singular: Sequence[Var]
+        self, jaxpr: Jaxpr, signs: Signs, perturbed: set[Var], inputs: Sequence[Hazard]
     ) -> None:
         self._signs, self._perturbed = signs, perturbed
-        inputs = [var for var in [*jaxpr.constvars, *jaxpr.invars] if var not in perturbed]
-        self._found = dict.fromkeys(filter(is_inexact, inputs), Hazard.INFINITE)
-        self._found |= {var: Hazard.SINGULAR for var in singular if var in perturbed}
+        self._bodies: dict[JaxprEqn, Hazard] = {}
+        self._found = dict.fromkeys(filter(is_inexact, jaxpr.constvars), Hazard.INFINITE)
+        for var, hazard in zip(jaxpr.invars, inputs, strict=True):
+            fixed = Hazard.INFINITE | hazard & Hazard.EXPOSED
+            self._found[var] = fixed if is_inexact(var) and var not in perturbed else hazard
         for eqn in jaxpr.eqns:
             if results := list(filter(is_inexact, eqn.outvars)):
                 self._found |= dict.fromkeys(results, self._infer(eqn))
 
+    def of(self, atom: Atom) -> Hazard:
+        if (number := self._signs.number(atom)) is not None:
+            return Hazard.INFINITE if np.isinf(number) else Hazard.NONE
+        return self._found.get(atom, Hazard.NONE) if isinstance(atom, Var) else Hazard.NONE
+
     def has(self, atom: Atom, hazard: Hazard) -> bool:
-        return bool(hazard & self._of(atom))
+        return bool(hazard & self.of(atom))
+
+    def lasting(self, atoms: Iterable[Atom]) -> Hazard:
+        """The hazards that any of `atoms` takes into a body, or out of one."""
+        return functools.reduce(operator.or_, map(self.of, atoms), Hazard.NONE) & _LASTING
 
     def is_singular(self, eqn: JaxprEqn) -> bool:
         """Whether the operation itself may meet a singularity."""
@@ -211,25 +232,50 @@ class Hazards:
             return not self._is_positive(eqn.invars[1]) and not self._is_regular(eqn.invars[1])
         if name == "integer_pow" and eqn.params["y"] >= 0:
             return False
+        if name == "log" and self.has(eqn.invars[0], Hazard.INFINITE):  # A sum of `exp(-inf)`.
+            return not self._signs.has(eqn.invars[0], Sign.POSITIVE)
         if name in primitives.SINGULAR_AT_ZERO:
             return not self._is_positive(eqn.invars[0])
-        bodies = sub_jaxprs(eqn)
-        return not bodies or any(_has_singularity(inline_calls(body).jaxpr) for body in bodies)
+        return not sub_jaxprs(eqn) or Hazard.SINGULAR in self._inside(eqn)
+
+    def makes_infinities(self, eqn: JaxprEqn) -> bool:
+        """Whether a body is worth searching for constant elements, even if it is given no pole.
+
+        To search a loop is to run it again. Only in log space is its state meant to be infinite.
+        """
+        if eqn.primitive.name == "scan":
+            return self.is_singular(eqn) and any_nested([eqn], _is_logarithm)
+        return self.is_singular(eqn)
 
     def is_activation(self, eqn: JaxprEqn) -> bool:
         """Whether an operation such as ReLU follows a wide layer with no singularity behind it.
 
-        Then what it discards is finite and has finite derivatives. An infinite input to the layer
-        would give both signs among so many outputs, and so not be discarded.
+        Then, unless the data is infinite, what it discards is finite and has finite derivatives.
         """
         perturbed = [atom for atom in eqn.invars if self._is_perturbed(atom)]
-        tame = (
-            self._of(atom) & (Hazard.WIDE | Hazard.SINGULAR) == Hazard.WIDE for atom in perturbed
-        )
+        relevant = Hazard.WIDE | Hazard.SINGULAR | Hazard.EXPOSED
+        tame = (self.of(atom) & relevant == Hazard.WIDE for atom in perturbed)
         return len(perturbed) == 1 and all(tame) and not self.is_singular(eqn)
+
+    def _inside(self, eqn: JaxprEqn) -> Hazard:
+        """The hazards of what an equation's bodies return. Only their own singularities count."""
+        if eqn not in self._bodies:
+            given = [self.lasting([atom]) & ~Hazard.SINGULAR for atom in eqn.invars]
+            found = (_of_results(body, given) for body in sub_jaxprs(eqn))
+            self._bodies[eqn] = functools.reduce(operator.or_, found, Hazard.NONE)
+        return self._bodies[eqn]
 
     def _is_perturbed(self, atom: Atom) -> bool:
         return is_among(atom, self._perturbed)
+
+    def _layer(self, eqn: JaxprEqn) -> Hazard:
+        """The first layer reads the data. To doubt frozen weights too would slow every other."""
+        hazards = list(map(self.of, eqn.invars))
+        first = not any(Hazard.DEEP in each for each in hazards)
+        doubted = Hazard.EXPOSED | (Hazard.INFINITE if first else Hazard.NONE)
+        found = Hazard.LAYER | (Hazard.WIDE if _is_wide(eqn) else Hazard.NONE)
+        exposed = any(each & doubted and Hazard.DEEP not in each for each in hazards)
+        return found | Hazard.EXPOSED if exposed else found
 
     def _wide(self, eqn: JaxprEqn) -> Hazard:
         """A wide layer stays one when it is rearranged, or a bias is added to it."""
@@ -237,11 +283,6 @@ class Hazards:
         plain = not any(self.has(atom, Hazard.COMPUTED) for atom in others)
         whole = eqn.primitive.name not in primitives.INDEXING
         return Hazard.WIDE if plain and whole and len(others) < len(eqn.invars) else Hazard.NONE
-
-    def _of(self, atom: Atom) -> Hazard:
-        if (number := self._signs.number(atom)) is not None:
-            return Hazard.INFINITE if np.isinf(number) else Hazard.NONE
-        return self._found.get(atom, Hazard.NONE) if isinstance(atom, Var) else Hazard.NONE
 
     def _is_positive(self, atom: Atom) -> bool:
         return self._signs.has(atom, Sign.POSITIVE) or self.has(atom, Hazard.NORMALISER)
@@ -253,31 +294,48 @@ class Hazards:
     def _infer(self, eqn: JaxprEqn) -> Hazard:
         name, before = eqn.primitive.name, Hazard.NONE
         for atom in eqn.invars:
-            before |= self._of(atom)
+            before |= self.of(atom)
         perturbed = list(map(self._is_perturbed, eqn.invars))
         singular = self.is_singular(eqn)
         found = before & Hazard.SINGULAR | (Hazard.SINGULAR if singular else Hazard.NONE)
         if not any(var in self._perturbed for var in eqn.outvars):
-            could_be_infinite = singular or Hazard.INFINITE in before
-            return Hazard.INFINITE if could_be_infinite else Hazard.NONE
+            if singular or Hazard.EXPOSED in before:
+                return Hazard.INFINITE | Hazard.EXPOSED
+            return before & Hazard.INFINITE
+        found |= before & (Hazard.DEEP | Hazard.EXPOSED)
         if name in primitives.LINEAR or name in primitives.ROUTING:
             summed = name == "reduce_sum" and Hazard.EXPONENTIAL in before
             found |= before & (Hazard.COMPUTED | Hazard.LAYER | Hazard.NORMALISER) | self._wide(eqn)
-            found |= Hazard.NORMALISER if summed else Hazard.NONE
+            found |= Hazard.NORMALISER | before & Hazard.INFINITE if summed else Hazard.NONE
         else:
             found |= Hazard.COMPUTED | (Hazard.EXPONENTIAL if name == "exp" else Hazard.NONE)
         if name in primitives.CONTRACTIONS:
-            return found | Hazard.LAYER | (Hazard.WIDE if _is_wide(eqn) else Hazard.NONE)
+            return found & ~Hazard.EXPOSED | self._layer(eqn)
+        if Hazard.LAYER in before and Hazard.LAYER not in found:
+            found = found & ~Hazard.EXPOSED | Hazard.DEEP
+        if sub_jaxprs(eqn):
+            followed = {
+                "cond": True,
+                "remat2": True,
+                "scan": self.makes_infinities(eqn),
+                "custom_jvp_call": Hazard.INFINITE in before,  # `softplus` alone makes none.
+            }.get(name)
+            kept = Hazard.DEEP | (_INFINITIES if followed else Hazard.NONE)
+            return found | self._inside(eqn) & kept
         # Biases and attention masks are added to layers. Following those would slow every network.
         if name not in _KEEP_ELEMENTS or Hazard.LAYER in found or is_complex(eqn.outvars[0]):
             return found
-        found |= before & (Hazard.INFINITE | Hazard.POLE)
+        found |= before & _INFINITIES
         scales = name in ("mul", "div") and any(
             self.has(atom, Hazard.INFINITE) and other
             for atom, other in zip(eqn.invars, perturbed[::-1], strict=True)
         )
         pole = singular and (name == "pow" or name not in primitives.CUSPS)
-        return found | Hazard.INFINITE | Hazard.POLE if pole or scales else found
+        return found | _INFINITIES if pole or scales else found
+
+
+def _is_logarithm(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("log", "log1p", "log2")
 
 
 def _is_wide(eqn: JaxprEqn) -> bool:
@@ -289,7 +347,9 @@ def _is_wide(eqn: JaxprEqn) -> bool:
     return min(map(math.prod, free)) >= _WIDE
 
 
-def _has_singularity(jaxpr: Jaxpr) -> bool:
+def _of_results(body: ClosedJaxpr, operands: Sequence[Hazard]) -> Hazard:
+    """The hazards of what a body returns, if its inputs are an equation's last `operands`."""
+    jaxpr = inline_calls(body).jaxpr
+    inputs = [*[Hazard.NONE] * len(jaxpr.invars), *operands][len(operands) :]
     everything = {*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)}
-    hazards = Hazards(jaxpr, Signs(jaxpr), everything, [])
-    return any(hazards.has(atom, Hazard.SINGULAR) for atom in jaxpr.outvars)
+    return Hazards(jaxpr, Signs(jaxpr), everything, inputs).lasting(jaxpr.outvars)

@@ -14,6 +14,7 @@ from treefreeze._jaxpr.derivatives import jvp, with_jvp, with_tangent_of
 from treefreeze._jaxpr.walk import evaluate, has_side_effects
 from treefreeze._nan_safe.constants import undifferentiated
 from treefreeze._nan_safe.engine import run_masked
+from treefreeze._nan_safe.hazards import Hazard
 from treefreeze._nan_safe.masks import ALL, Mask
 from treefreeze._nan_safe.probe import Context, Probe, marked_name
 from treefreeze._tree.leaves import is_traced
@@ -92,7 +93,7 @@ def run_repaired(
     """
 
     def context(independent: list[Mask]) -> Context:
-        return Context(independent, [False] * len(independent), ALL, subgradient)
+        return Context(independent, [Hazard.NONE] * len(independent), ALL, subgradient)
 
     arrays = list(map(is_plain_array, closed.jaxpr.invars))
     if any(map(has_side_effects, closed.jaxpr.eqns)) or not all(arrays):

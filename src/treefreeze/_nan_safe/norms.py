@@ -6,22 +6,25 @@ NaN.
 
 That holds only where the program does not *jump*. At a jump, which JAX's derivative does not see, a
 cotangent can be zero at the point and far from zero beside it, as that of the root in `sign(x) *
-sqrt(x * x)` is. The switch of a `where` is no such jump: it gives the branch taken.
+sqrt(x * x)` is. A choice such as `where(x > 0, 1, -1)` is a jump too, at `x = 0`. One that singles
+out a point, as `x == 0` and `norm(x) > 0` do, is not: it gives the branch taken.
 """
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from treefreeze._compat import primitive_name, scan_layout
+from treefreeze._compat import ClosedJaxpr, primitive_name, scan_layout
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.atoms import Atom, is_complex, is_inexact
+from treefreeze._jaxpr.atoms import Atom, atom_shape, is_among, is_complex, is_inexact
+from treefreeze._jaxpr.dataflow import dependents, perturbed_variables
 from treefreeze._jaxpr.walk import any_nested, bind, split_list, sub_jaxprs
 from treefreeze._nan_safe.constants import constant_zero, routed
 from treefreeze._nan_safe.hazards import Sign
@@ -29,6 +32,7 @@ from treefreeze._nan_safe.masks import (
     ALL,
     Mask,
     by_lane,
+    complement,
     dense,
     intersection,
     is_partial,
@@ -41,6 +45,10 @@ from treefreeze._types import ListFunction, Operand, Operands
 _DEPTH = 24  # How many operations back from a root its squares are looked for.
 
 _ROUNDINGS = frozenset({"ceil", "floor", "rem", "round", "sign"})
+_ORDERINGS = frozenset({"ge", "gt", "le", "lt"})
+
+# Which operands of an equation hold the norm. `None` is for a loop in which any value may.
+_Carried: TypeAlias = Sequence[bool] | None
 
 
 def _apply(x: Operand, *, role: str) -> Operand:
@@ -109,7 +117,7 @@ def norm_rule(eqn: JaxprEqn, probe: Probe) -> ListFunction | None:
         return None
     # Whatever goes into a plain sum of squares reaches the output only through its root.
     skipped = eqn.outvars if probe.signs.has(eqn.invars[0], Sign.SQUARES) else []
-    if (mask := intersection(mask, continuous(probe, skipped=skipped))) is None:
+    if (mask := intersection(mask, _continuous(probe, eqn.outvars, skipped))) is None:
         return None
     zero, subgradient = dense(mask, eqn.outvars[0]), probe.context.subgradient
 
@@ -171,19 +179,26 @@ def _second_order_zeros(probe: Probe, start: Atom) -> Mask:
     return vanishing(start, 0)
 
 
-def continuous(probe: Probe, around: JaxprEqn | None = None, skipped: Sequence[Var] = ()) -> Mask:
-    """Whether no jump reaches the outputs, other than through the variables in `skipped`.
-
-    Jumps inside the equation `around` are left to the caller.
-    """
+def _continuous(probe: Probe, norms: Sequence[Var], skipped: Sequence[Var] = ()) -> Mask:
+    """Whether no jump reaches the outputs, other than through the variables in `skipped`."""
     eqns = probe.ancestors(probe.jaxpr.outvars, lambda var: var not in skipped)
-    return _all_continuous(probe, [eqn for eqn in eqns if eqn is not around])
+    return _all_continuous(probe, eqns, dependents(probe.jaxpr, norms))
 
 
-def continuous_behind(probe: Probe, atoms: Sequence[Atom]) -> Mask:
+def continuous_around(probe: Probe, body: JaxprEqn, *, own: bool = False) -> Mask:
+    """Whether no jump reaches the outputs. Those inside `body` count only with `own`."""
+    eqns = probe.ancestors(probe.jaxpr.outvars, lambda _: True)
+    carriers = perturbed_variables(probe.jaxpr, filter(is_inexact, body.outvars))
+    found = _all_continuous(probe, [eqn for eqn in eqns if eqn is not body], carriers)
+    if own and found is not None and can_jump(body, choices=True):
+        found = intersection(found, _is_continuous(body, probe, None))
+    return intersection(found, _is_choice_continuous(body, probe, carriers))
+
+
+def continuous_behind(probe: Probe, atoms: Sequence[Atom], cotangents: set[Var]) -> Mask:
     """Whether no jump lies behind `atoms`, within one step of a backward function."""
     eqns = probe.ancestors(atoms, lambda _: True)
-    return _all_continuous(probe, [eqn for eqn in eqns if not sub_jaxprs(eqn)])
+    return _all_continuous(probe, [eqn for eqn in eqns if not sub_jaxprs(eqn)], cotangents)
 
 
 def has_rounding(eqn: JaxprEqn) -> bool:
@@ -191,41 +206,119 @@ def has_rounding(eqn: JaxprEqn) -> bool:
     return any_nested([eqn], lambda e: e.primitive.name in _ROUNDINGS and is_inexact(e.outvars[0]))
 
 
-def _all_continuous(probe: Probe, eqns: Sequence[JaxprEqn]) -> Mask:
+def _all_continuous(probe: Probe, eqns: Sequence[JaxprEqn], carriers: set[Var]) -> Mask:
+    """Whether none of `eqns` is at a jump. `carriers` are the variables that the norm goes into."""
     found = probe.context.continuous
     for eqn in eqns:
-        if found is not None and can_jump(eqn):
-            if eqn not in probe.continuity:
-                probe.continuity[eqn] = _is_continuous(eqn, probe)
-            found = intersection(found, probe.continuity[eqn])
+        if found is not None and _gives_floats(eqn):
+            key = eqn, tuple(is_among(atom, carriers) for atom in eqn.invars)
+            if key not in probe.continuity:
+                inside = _is_continuous(eqn, probe, key[1]) if can_jump(eqn, choices=True) else ALL
+                choice = _is_choice_continuous(eqn, probe, carriers)
+                probe.continuity[key] = intersection(inside, choice)
+            found = intersection(found, probe.continuity[key])
     return found
 
 
-def can_jump(eqn: JaxprEqn) -> bool:
-    """Whether a float result may come from a rounding, or from a cast of integers or booleans."""
-
-    def gives_floats(eqn: JaxprEqn) -> bool:
-        return any(map(is_inexact, eqn.outvars))
-
-    def jumps(eqn: JaxprEqn) -> bool:
-        is_cast = eqn.primitive.name == "convert_element_type" and not is_inexact(eqn.invars[0])
-        return gives_floats(eqn) and (is_cast or eqn.primitive.name in _ROUNDINGS)
-
-    return any_nested([eqn], jumps, lambda eqn: sub_jaxprs(eqn) if gives_floats(eqn) else [])
+def _gives_floats(eqn: JaxprEqn) -> bool:
+    return any(map(is_inexact, eqn.outvars))
 
 
-def _is_continuous(eqn: JaxprEqn, probe: Probe) -> Mask:
+def can_jump(eqn: JaxprEqn, *, choices: bool = False) -> bool:
+    """Whether a float result may come from a rounding, or from a cast of integers or booleans.
+
+    With `choices`, so may any that comes from a body which asks on what side a float lies.
+    """
+
+    def jumps(each: JaxprEqn) -> bool:
+        if not _gives_floats(each):
+            return choices and _takes_sides(each)
+        is_cast = each.primitive.name == "convert_element_type" and not is_inexact(each.invars[0])
+        return is_cast or each.primitive.name in _ROUNDINGS
+
+    def bodies(each: JaxprEqn) -> list[ClosedJaxpr]:
+        return sub_jaxprs(each) if choices or _gives_floats(each) else []
+
+    return any_nested([eqn], jumps, bodies)
+
+
+def _takes_sides(eqn: JaxprEqn) -> bool:
+    """Whether it orders floats, or reads their bits, as `signbit` does."""
+    return eqn.primitive.name in {*_ORDERINGS, "bitcast_convert_type"} and is_inexact(eqn.invars[0])
+
+
+def _is_choice_continuous(eqn: JaxprEqn, probe: Probe, carriers: set[Var]) -> Mask:
+    """Whether no predicate or index of an equation is about to switch to something different."""
+    indices, cases = [x for x in eqn.invars if not is_inexact(x)], eqn.invars[1:]
+    if eqn.primitive.name != "select_n":
+        edges = [_edges(probe, atom) for atom in indices]
+    elif any(is_among(atom, carriers) for atom in cases):
+        # `where(x < 0, -r, r)` has no subgradient of 0. A test of `r` itself is alike on all sides.
+        turns = probe.context.subgradient and not is_among(indices[0], carriers)
+        edges = [_edges(probe, indices[0]) if turns else None]
+    elif (edge := _edges(probe, indices[0])) is not None and all(map(probe.knows, cases)):
+        pairs = itertools.combinations(probe.values(cases), 2)
+        edges = [intersection(edge, jnp.isfinite(a - b) & (a != b)) for a, b in pairs]
+    else:
+        edges = []
+    return complement(functools.reduce(union, map(_any, edges), None))
+
+
+def _edges(probe: Probe, start: Atom) -> Mask:
+    """The elements of a predicate or an index that differ on the two sides of the inputs."""
+    if not probe.knows(start):
+        return None
+    found: dict[Var, Mask] = {}
+
+    def is_open(var: Var) -> bool:
+        return not is_inexact(var) and probe.independent(var) is not ALL
+
+    for eqn in probe.ancestors([start], is_open):
+        name, atoms, result = eqn.primitive.name, eqn.invars, eqn.outvars[0]
+        masks = [found.get(atom) for atom in atoms if isinstance(atom, Var)]
+        if _takes_sides(eqn):
+            mask = _ties(eqn, probe)
+        elif name == "convert_element_type" and is_inexact(atoms[0]):
+            mask = jnp.real(probe[atoms[0]]) % 1 == 0
+        elif name in ("broadcast_in_dim", "reshape") and masks and is_partial(masks[0]):
+            (mask,) = bind(eqn, masks)
+        else:
+            aligned = name in primitives.ELEMENTWISE or name.startswith("shift")
+            mask = functools.reduce(union, masks if aligned else map(_any, masks), None)
+        mask = intersection(mask, complement(probe.independent(result)))
+        found.update((var, reshaped_for(mask, var)) for var in eqn.outvars)
+    return found.get(start) if isinstance(start, Var) else None
+
+
+def _ties(eqn: JaxprEqn, probe: Probe) -> Mask:
+    """Where an operand that `_takes_sides` is at the boundary, and could go to either side."""
+    atoms, signs = eqn.invars, probe.signs
+    if eqn.primitive.name not in _ORDERINGS:
+        same = atom_shape(atoms[0]) == atom_shape(eqn.outvars[0])
+        return probe[atoms[0]] == 0 if same and not signs.has(atoms[0], Sign.NONNEGATIVE) else None
+    if any(
+        signs.has(a, Sign.NONNEGATIVE) and signs.number(b) == 0 for a, b in (atoms, atoms[::-1])
+    ):
+        return None
+    return (probe[atoms[0]] == probe[atoms[1]]) & jnp.isfinite(probe[atoms[0]])
+
+
+def _any(mask: Mask) -> Mask:
+    return jnp.any(mask) if is_partial(mask) else mask
+
+
+def _is_continuous(eqn: JaxprEqn, probe: Probe, carried: _Carried = ()) -> Mask:
     """Whether an equation's results stay as they are under any small change of the inputs."""
     independent = functools.reduce(intersection, map(probe.independent, eqn.invars), ALL)
     if independent is ALL:
         return ALL
     try:
-        return union(independent, _is_off_the_edge(eqn, probe))
+        return union(independent, _is_off_the_edge(eqn, probe, carried))
     except NoRule:
         return independent
 
 
-def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
+def _is_off_the_edge(eqn: JaxprEqn, probe: Probe, carried: _Carried) -> Mask:
     """Whether an equation's operands are away from the values at which it jumps."""
     name, atoms = primitive_name(eqn), eqn.invars
     if name in primitives.COMPARISONS - {"is_finite"} and is_inexact(atoms[0]):
@@ -237,10 +330,10 @@ def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
     if name in ("cond", "custom_jvp_call", "remat2"):
         atoms = atoms[1:] if name == "cond" else atoms
         known = probe.values(atoms), probe.perturbed(atoms), body_context(probe, atoms, ALL)
-        no_jump = [continuous(Probe(body, *known)) for body in sub_jaxprs(eqn)]
+        no_jump = [_is_body_continuous(Probe(body, *known), carried) for body in sub_jaxprs(eqn)]
         return functools.reduce(intersection, no_jump)
     if name == "scan":
-        return _is_continuous_at_every_step(eqn, probe)
+        return _is_continuous_at_every_step(eqn, probe, carried)
     if any(map(is_inexact, atoms)):
         # At a tie, `argmax` and the like take one branch, and so do the choices of a solver.
         return None if has_rounding(eqn) else ALL
@@ -250,14 +343,24 @@ def _is_off_the_edge(eqn: JaxprEqn, probe: Probe) -> Mask:
     return functools.reduce(intersection, edges, ALL)
 
 
-def _is_continuous_at_every_step(eqn: JaxprEqn, probe: Probe) -> Mask:
+def _is_body_continuous(inner: Probe, carried: _Carried) -> Mask:
+    """Whether no jump reaches the results of a body, whose inputs are the last operands."""
+    jaxpr = inner.jaxpr
+    if carried is None and inner.context.subgradient:
+        everything = perturbed_variables(jaxpr, filter(is_inexact, jaxpr.invars))
+        return _all_continuous(inner, inner.ancestors(jaxpr.outvars, lambda _: True), everything)
+    inputs = zip(reversed(jaxpr.invars), reversed(carried or ()), strict=False)
+    return _continuous(inner, [var for var, flag in inputs if flag])
+
+
+def _is_continuous_at_every_step(eqn: JaxprEqn, probe: Probe, carried: _Carried) -> Mask:
     (body,), layout = sub_jaxprs(eqn), scan_layout(eqn)
     consts, start, xs = split_list(probe.values(eqn.invars), *layout)
     context = loop_context(eqn, probe, eqn.invars, body, range(layout[0], sum(layout)), ALL)
 
     def step(carry: Operands, x: Operands) -> Any:
         inner = Probe(body, [*consts, *carry, *x], [False] * len(eqn.invars), context)
-        return inner.values(inner.jaxpr.outvars[: len(carry)]), continuous(inner)
+        return inner.values(inner.jaxpr.outvars[: len(carry)]), _is_body_continuous(inner, carried)
 
     no_jump = jax.lax.scan(step, start, xs, eqn.params["length"], eqn.params["reverse"])[1]
     return no_jump.all() if is_partial(no_jump) else no_jump

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -28,23 +29,25 @@ class NoRule(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What is known of a program's surroundings. By default, nothing.
+    """What is known of a program's surroundings, and of its first inputs. By default, nothing.
 
     Attributes:
         independent: For each input, whether it is independent of all that is differentiated:
             `None`, `ALL` or a boolean scalar.
-        singular: For each input, whether it may have been computed through a singularity.
+        hazards: For each input, what may be true of it.
         continuous: Whether nothing around the program is at a jump, in the same form.
         subgradient: Whether a norm of zero has gradient zero.
+        constant: For each input, more elements that are constant. See `constants`.
     """
 
     independent: Sequence[Mask] = ()
-    singular: Sequence[bool] | None = None
+    hazards: Sequence[Hazard] = ()
     continuous: Mask = None
     subgradient: bool = False
+    constant: Sequence[Mask] = ()
 
 
-_UNKNOWN = Context()
+UNKNOWN = Context()
 
 
 class Probe(LazyRun):
@@ -60,7 +63,8 @@ class Probe(LazyRun):
     Attributes:
         consulted: The variables whose values have been asked for.
         constants: The masks that `constants.constant_mask` has found.
-        continuity: What `norms.continuous` has found of each equation.
+        continuity: What `norms.continuous` has found of each equation, by which of its
+            operands come from the norm.
     """
 
     def __init__(
@@ -68,7 +72,7 @@ class Probe(LazyRun):
         closed: ClosedJaxpr,
         args: Sequence[Operand | None],
         perturbed: Sequence[bool],
-        context: Context = _UNKNOWN,
+        context: Context = UNKNOWN,
         *,
         detach: bool = True,
     ) -> None:
@@ -77,13 +81,12 @@ class Probe(LazyRun):
         super().__init__(flat, args)
         jaxpr = self.jaxpr
         self.consulted: set[Var] = set()
-        self.constants: dict[Var, Mask] = {}
-        self.continuity: dict[JaxprEqn, Mask] = {}
+        given = zip(jaxpr.invars, context.constant, strict=False)
+        self.constants: dict[Var, Mask] = {var: mask for var, mask in given if mask is not None}
+        self.continuity: dict[tuple[JaxprEqn, tuple[bool, ...]], Mask] = {}
         self.context, self._detach = context, detach
         self._independent: dict[Var, Mask] = dict.fromkeys(jaxpr.constvars, ALL)
-        self._independent.update(
-            zip(jaxpr.invars, context.independent or [None] * len(args), strict=True)
-        )
+        self._independent.update(itertools.zip_longest(jaxpr.invars, context.independent))
         self._perturbed = perturbed_variables(jaxpr, chosen(jaxpr.invars, perturbed))
 
         missing = [var for var in jaxpr.invars if var not in self.computed]
@@ -97,9 +100,9 @@ class Probe(LazyRun):
 
     @functools.cached_property
     def hazards(self) -> Hazards:
-        inputs, flags = self.jaxpr.invars, self.context.singular
-        singular = inputs if flags is None else chosen(inputs, flags)
-        return Hazards(self.jaxpr, self.signs, self._perturbed, singular)
+        given = self.context.hazards
+        inputs = [*given, *[Hazard.SINGULAR] * (len(self.jaxpr.invars) - len(given))]
+        return Hazards(self.jaxpr, self.signs, self._perturbed, inputs)
 
     @functools.cached_property
     def overflowing(self) -> set[JaxprEqn]:
@@ -166,9 +169,9 @@ class Probe(LazyRun):
 
 def body_context(probe: Probe, atoms: Sequence[Atom], continuous: Mask) -> Context:
     """The context of a body whose inputs are `atoms`."""
-    singular = [probe.hazards.has(atom, Hazard.SINGULAR) for atom in atoms]
+    hazards = [probe.hazards.lasting([atom]) for atom in atoms]
     return Context(
-        list(map(probe.independent, atoms)), singular, continuous, probe.context.subgradient
+        list(map(probe.independent, atoms)), hazards, continuous, probe.context.subgradient
     )
 
 
@@ -182,13 +185,16 @@ def loop_context(
 ) -> Context:
     """The context of a loop's body that holds at every step. `atoms` are its first inputs."""
     context = body_context(probe, atoms, continuous)
-    independent, singular = list(context.independent), list(context.singular or [])
+    # A loop's layers do not count as first ones, whose masks would differ from step to step.
+    independent, hazards = list(context.independent), [h | Hazard.DEEP for h in context.hazards]
     varying = with_carry(body, carry, [flag is None for flag in independent], dependents)
     shared = functools.reduce(intersection, [flag for flag in independent if flag is not None], ALL)
-    anywhere = any(singular) or probe.hazards.is_singular(eqn)
+    later = probe.hazards.lasting(eqn.outvars) | probe.hazards.lasting(atoms) & Hazard.SINGULAR
+    later |= Hazard.SINGULAR if probe.hazards.is_singular(eqn) else Hazard.NONE
     for i in carry:
-        independent[i], singular[i] = None if varying[i] else shared, anywhere
-    return dataclasses.replace(context, independent=independent, singular=singular)
+        independent[i] = None if varying[i] else shared
+        hazards[i] = hazards[i] & ~(Hazard.INFINITE | Hazard.POLE) | later
+    return dataclasses.replace(context, independent=independent, hazards=hazards)
 
 
 def marked_name(outputs: int, subgradient: bool) -> str:

@@ -54,7 +54,8 @@ def _nonlinear(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     # The masks keep the result's shape, so an operand is broadcast before it is guarded. Otherwise
     # one discarded NaN would be summed into the derivative of a scalar.
     used = intersection(masks[0], complement(constant))
-    return Plan([used] * len(eqn.invars), run=run, constant=constant)
+    is_tangent = probe.is_tangent(eqn.outvars[0])  # Then the guard has made it zero.
+    return Plan([used] * len(eqn.invars), run=run, constant=None if is_tangent else constant)
 
 
 @rule(*primitives.EXTREMA)
