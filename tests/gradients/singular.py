@@ -114,7 +114,7 @@ def root_undone(x):
     return root * root * root
 
 
-@case([1, 2], "log")
+@case([1, 2], "log", [1, 1])
 def mixture_with_an_impossible_component(z):
     impossible = logsumexp(z - np.inf)  # here
     return jnp.logaddexp(z.sum(), impossible)

@@ -211,7 +211,7 @@ def test_a_forward_algorithm_with_unreachable_states_is_the_sum_over_its_paths(n
 @pytest.mark.sample(0)
 def test_a_loop_that_takes_no_logarithm_is_not_run_again_to_find_constants():
     def fun(p, start):
-        return lax.scan(lambda c, _: (c - p[0] * c / (p[1] + c), None), start, length=20)[0].sum()
+        return lax.scan(lambda c, _: (c - p[0] * c / (p[1] + c), c), start, length=20)[1].sum()
 
     args = jnp.ones(2), jnp.ones(3)
     plain, safe = (jax.jit(jax.grad(f)).lower(*args).compile() for f in (fun, nan_safe(fun)))

@@ -79,6 +79,7 @@ MIXING = {
     "cumprod": lambda a, b: jnp.cumprod(a),
 }
 DOSES = np.array([0, 2, 0, 0.5])
+OPEN = np.array([np.inf, 1, np.inf, -1])
 CONSTANT = {
     "mask": lambda a, b: a * KEEP,
     "masked matvec": lambda a, b: (MATRIX * KEEP) @ a,
@@ -86,6 +87,9 @@ CONSTANT = {
     "hill": lambda a, b: (DOSES / a) ** b,
     "hill upside down": lambda a, b: 1 / (1 + (a / DOSES) ** b),
     "arrhenius": lambda a, b: jnp.exp(-a / DOSES),
+    "empty bins": lambda a, b: special.xlogy(DOSES, DOSES * a) + b,
+    "open edges": lambda a, b: special.log_ndtr((OPEN - a) / b),
+    "impossible terms": lambda a, b: jnp.logaddexp(a * -OPEN, b),
     "exponents": lambda a, b: a ** np.array([0.0, 1.0, 0.0, 2.0]),
 }
 LENGTHS = {
@@ -95,6 +99,7 @@ LENGTHS = {
     "root of a product": lambda a, b: (a * b) ** 0.5,
     "squared length": lambda a, b: jnp.sqrt(a * a + 2 * b**2) ** 2,
     "signed length": lambda a, b: jnp.sign(a) * jnp.sqrt(a * a),
+    "length on a side": lambda a, b: (2 * jnp.heaviside(a, 0.5) - 1) * jnp.sqrt(a * a),
     "stepped length": lambda a, b: ((a > 0) * 1.0 - (a < 0)) * jnp.sqrt(a * a),
 }
 FLAT = {"square": lambda a, b: a**2, "cos": lambda a, b: jnp.cos(a), "multiply": MIXING["multiply"]}

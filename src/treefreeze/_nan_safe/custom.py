@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from treefreeze._compat import LOGSUMEXP, ClosedJaxpr, primitive_name
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.atoms import is_inexact
+from treefreeze._jaxpr.atoms import atom_shape, is_inexact
 from treefreeze._jaxpr.dataflow import reads
 from treefreeze._jaxpr.derivatives import (
     chosen,
@@ -28,7 +28,7 @@ from treefreeze._jaxpr.derivatives import (
     with_gaps,
     with_jvp,
 )
-from treefreeze._jaxpr.walk import bind, function_name, sub_jaxprs
+from treefreeze._jaxpr.walk import any_nested, bind, function_name, sub_jaxprs
 from treefreeze._nan_safe.backward import predict_supports, run_backward
 from treefreeze._nan_safe.constants import (
     THROUGH_BODY,
@@ -54,6 +54,7 @@ from treefreeze._nan_safe.probe import UNKNOWN, Context, NoRule, Probe, body_con
 from treefreeze._nan_safe.rules import with_surviving_nans
 from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
+_IN_PLACE = primitives.IN_PLACE | primitives.PLAIN_CALLS | {"custom_jvp_call"}
 _PLAIN = primitives.ELEMENTWISE | primitives.ROUTING | primitives.CONTRACTIONS
 
 # The functions whose rules are being searched. Most rules call their own function.
@@ -94,7 +95,13 @@ def _constant_results(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
     """The elements that are constant by the function's body, and by its rule as well."""
     args = probe.values(eqn.invars)
     perturbed, (closed, has_tangent) = _trace(functools.partial(trace_jvp, eqn), eqn, probe)
-    found = constant_results(Probe(sub_jaxprs(eqn)[0], args, perturbed, _context(eqn, probe)))
+    if any_nested(sub_jaxprs(eqn)[0].eqns, _mixes_elements):
+        found = constant_results(Probe(sub_jaxprs(eqn)[0], args, perturbed, _context(eqn, probe)))
+    else:  # The body of a special function is long, and tells no more than this.
+        masks = [constant_mask(probe, atom) for atom in eqn.invars]
+        found = [functools.reduce(intersection, masks, ALL)] * len(eqn.outvars)
+    if all(mask is None for mask in found):
+        return found
     rule = _open_rule(closed, args, perturbed)
     if any(reads(e, rule.tangents) and primitive_name(e) not in _PLAIN for e in rule.jaxpr.eqns):
         raise NoRule  # The tangent of a `custom_vjp`, for one, cannot be computed.
@@ -106,6 +113,10 @@ def _constant_results(eqn: JaxprEqn, probe: Probe) -> list[Mask]:
     passed = [jnp.isfinite(t) & (t != 0) for t in tried.values(tried.jaxpr.outvars[len(found) :])]
     moved = map(union, supports, with_gaps(passed, has_tangent))
     return list(map(intersection, found, map(complement, moved)))
+
+
+def _mixes_elements(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name not in _IN_PLACE and any(map(atom_shape, eqn.invars))
 
 
 THROUGH_BODY["custom_jvp_call"] = _constant_results

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.dtypes import float0
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from treefreeze._compat import ClosedJaxpr, primitive_name
@@ -84,7 +85,8 @@ class Signs:
         """The one real number that fills an array, if it is computed from literals, or `None`."""
         if isinstance(atom, Var):
             return self._numbers.get(atom)
-        return np.asarray(atom.val) if np.ndim(atom.val) == 0 and not is_complex(atom) else None
+        is_real = not is_complex(atom) and aval_of(atom).dtype != float0
+        return np.asarray(atom.val) if np.ndim(atom.val) == 0 and is_real else None
 
     def has(self, atom: Atom, sign: Sign) -> bool:
         return sign in self._of(atom)
