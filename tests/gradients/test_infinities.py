@@ -78,6 +78,7 @@ EMPTY_BINS = {
         1.1,
         7 / 1.1 - 5,
     ),
+    "templates": (lambda mu: poisson(1, shape=np.stack([SHAPE] * 2, 1) @ mu), [1, 1], [-1.5, -1.5]),
     "free rates": (lambda mu: stats.poisson.logpmf(COUNTS, mu).sum(), SHAPE, [-1, 1 / 2, 1 / 3]),
     "after a root": (lambda x: special.xlogy(COUNTS, jnp.sqrt(x)).sum(), SHAPE, [0, 3 / 4, 2 / 3]),
     "certain success": (lambda p: stats.bernoulli.logpmf(1, p), 1, 1),
@@ -140,6 +141,9 @@ def normalised_by_logsumexp(p, low, high):
 
 EDGES = {
     "logcdf": lambda p, far: stats.norm.logcdf(jnp.array([far, 1]), *p).sum(),
+    "regression": lambda p, far: stats.norm.logcdf(
+        jnp.array([far, 1]), EMISSIONS[:2, :2] @ p, p[1]
+    ).sum(),
     "logsf": lambda p, far: stats.norm.logsf(jnp.array([-far, 1]), *p).sum(),
     "log_sigmoid": lambda p, far: jax.nn.log_sigmoid((jnp.array([far, 1]) - p[0]) / p[1]).sum(),
     "no upper edge": lambda p, far: normalised_by_logsumexp(p, 0, far),
@@ -207,13 +211,31 @@ def test_a_forward_algorithm_with_unreachable_states_is_the_sum_over_its_paths(n
     )
 
 
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("name", ["logsumexp", "logaddexp"])
+def test_the_emissions_of_a_forward_algorithm_may_come_from_a_network(name):
+    def likelihood(w, never):
+        first, *rest = jax.nn.log_softmax(EMISSIONS[:3] @ w)
+        moves, start = np.where(ALLOWED, 0, never), np.float32([0, never, never, never]) + first
+
+        def step(alpha, emission):
+            return STEPS[name](alpha, moves) + emission, None
+
+        return logsumexp(lax.scan(step, start, jnp.stack(rest))[0])
+
+    assert_same_gradient(lambda w: likelihood(w, -INF), lambda w: likelihood(w, -50.0), ALLOWED)
+
+
 @pytest.mark.default_codegen
 @pytest.mark.sample(0)
 def test_a_loop_that_takes_no_logarithm_is_not_run_again_to_find_constants():
     def fun(p, start):
-        return lax.scan(lambda c, _: (c - p[0] * c / (p[1] + c), c), start, length=20)[1].sum()
+        def step(c, _):
+            return (c - 0.1 * p[0] * c / (p[1] + c),) * 2
 
-    args = jnp.ones(2), jnp.ones(3)
+        return lax.scan(step, start, length=20)[1].sum()
+
+    args = jnp.ones(2), jnp.ones(100)
     plain, safe = (jax.jit(jax.grad(f)).lower(*args).compile() for f in (fun, nan_safe(fun)))
     assert safe.as_text().count(" while(") == plain.as_text().count(" while(")
 

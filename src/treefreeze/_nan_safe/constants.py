@@ -170,7 +170,9 @@ def _push(eqn: JaxprEqn, probe: Probe) -> Sequence[Mask]:
         found = union(found, constant_zero(probe, atoms[1]))
     # A constant zero or infinity decides the result, so long as the other operand keeps its sign.
     for atom, other in [atoms, atoms[::-1]][: {"mul": 2, "div": 2, "pow": 1}.get(name, 0)]:
-        extreme = union(constant_zero(probe, atom), _constant_infinity(probe, atom))
+        # A layer may hide an infinity, as in the standardised edge `(inf - x @ w) / scale`.
+        hints = Hazard.INFINITE | (Hazard.LAYER if name == "div" else Hazard.NONE)
+        extreme = union(constant_zero(probe, atom), _constant_infinity(probe, atom, hints))
         if extreme is not None:
             regular = jnp.isfinite(probe[other]) & (probe[other] != 0) & ~jnp.isnan(probe[result])
             found = union(found, intersection(extreme, regular | (probe[result] == 0)))
@@ -195,8 +197,8 @@ def routed(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> list[Mask]:
     return [intersection(~others, indices) for others in route(eqn, operands)]
 
 
-def _constant_infinity(probe: Probe, atom: Atom) -> Mask:
-    if not probe.hazards.has(atom, Hazard.INFINITE):
+def _constant_infinity(probe: Probe, atom: Atom, hints: Hazard = Hazard.INFINITE) -> Mask:
+    if not probe.hazards.has(atom, hints):
         return None
     return _where(constant_mask(probe, atom), lambda: jnp.isinf(probe[atom]))
 

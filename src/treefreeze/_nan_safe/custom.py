@@ -69,12 +69,13 @@ def _custom_jvp(eqn: JaxprEqn, probe: Probe, masks: list[Mask]) -> Plan:
     args = probe.values(eqn.invars)
     perturbed, (closed, has_tangent) = _trace(derivative, eqn, probe)
     _open_rule(closed, args, perturbed).require_linear()
-    constant = constant_elements(eqn, probe) if len(masks) == 1 else None
+    plain = probe.hazards.follows_network(eqn)
+    constant = None if plain or len(masks) > 1 else constant_elements(eqn, probe)
     masks = [intersection(mask, complement(constant)) for mask in masks]
+    context = body_context(probe, eqn.invars, None) if plain else _context(eqn, probe)
     # What a constant cuts off matters to the operations before this one only if they are singular.
     upstream = probe.hazards.lasting(eqn.invars) & (Hazard.SINGULAR | Hazard.POLE)
-    context = _context(eqn, probe)
-    shared = context if upstream else UNKNOWN
+    shared = context if upstream and not plain else UNKNOWN
     seeds = [*[None] * len(masks), *chosen(masks, has_tangent)]
     found = pull(_open_rule(closed, args, perturbed, shared), seeds, tangents_only=True)
     found = with_gaps(found[len(args) :], perturbed)

@@ -249,6 +249,13 @@ class Hazards:
             return self.is_singular(eqn) and any_nested([eqn], _is_logarithm)
         return self.is_singular(eqn)
 
+    def follows_network(self, eqn: JaxprEqn) -> bool:
+        """Whether its operands come from layers and no singularity, as a classifier's margins do.
+
+        Any label that multiplies those might be infinite, but to ask would slow every such loss.
+        """
+        return self.lasting(eqn.invars) & (Hazard.DEEP | Hazard.SINGULAR) == Hazard.DEEP
+
     def is_activation(self, eqn: JaxprEqn) -> bool:
         """Whether an operation such as ReLU follows a wide layer with no singularity behind it.
 
@@ -260,9 +267,9 @@ class Hazards:
         return len(perturbed) == 1 and all(tame) and not self.is_singular(eqn)
 
     def _inside(self, eqn: JaxprEqn) -> Hazard:
-        """The hazards of what an equation's bodies return. Only their own singularities count."""
+        """The hazards of what an equation's bodies return. Only infinities come from outside."""
         if eqn not in self._bodies:
-            given = [self.lasting([atom]) & ~Hazard.SINGULAR for atom in eqn.invars]
+            given = [self.lasting([atom]) & _INFINITIES for atom in eqn.invars]
             found = (_of_results(body, given) for body in sub_jaxprs(eqn))
             self._bodies[eqn] = functools.reduce(operator.or_, found, Hazard.NONE)
         return self._bodies[eqn]
@@ -320,7 +327,7 @@ class Hazards:
                 "cond": True,
                 "remat2": True,
                 "scan": self.makes_infinities(eqn),
-                "custom_jvp_call": Hazard.INFINITE in before,  # `softplus` alone makes none.
+                "custom_jvp_call": Hazard.INFINITE in before and not self.follows_network(eqn),
             }.get(name)
             kept = Hazard.DEEP | (_INFINITIES if followed else Hazard.NONE)
             return found | self._inside(eqn) & kept
