@@ -87,20 +87,31 @@ _SINGULARITIES = {
 }
 
 _SOFTJAX = "The softjax library has soft versions of sort, argmax and top_k."
+_SOFTEN = (
+    "Wrap the loss in treefreeze.soften, as in `jax.grad(tfz.soften(fun))`, which averages over "
+    "the neighbouring integers and needs no other change to the code."
+)
+_STEP = "`jax.nn.sigmoid((x - b) / width)`"
 _BARRIERS = {
-    "convert_element_type": "A cast to an integer has slope 0. To learn a position, keep it a "
-    "float and index with `tfz.soft_take(array, x)`, or with tfz.soft_set or tfz.soft_add.",
-    "round floor ceil sign": "Rounding has slope 0. To keep the rounded value and pass the slope "
-    "through, write `x + jax.lax.stop_gradient(jnp.round(x) - x)`. For an index, use "
-    "`tfz.soft_take(array, x)`.",
+    "rounding": f"{_SOFTEN} A rounding has slope 0. To keep its exact value and pass the slope "
+    "straight through, write `x + jax.lax.stop_gradient(jnp.round(x) - x)`. To index with a float "
+    "yourself, use `tfz.soft_take(array, x)`, tfz.soft_set or tfz.soft_add.",
+    "comparison": "Wrap the loss in treefreeze.soften with a threshold, as in "
+    "`jax.grad(tfz.soften(fun, threshold=width))`. A comparison has slope 0, and that turns x > b "
+    f"into {_STEP}. If these leaves are fixed masks, list them in frozen=.",
+    "trip count": "This decides a loop's trip count, which has slope 0. Run a fixed number of "
+    f"steps, and weigh the effect of each by a smooth gate such as {_STEP}.",
+}
+_OTHER_BARRIERS = {
+    "sign": "A sign has slope 0. Replace it with a smooth one, `jnp.tanh(x / width)`.",
     "argmax argmin sort top_k approx_top_k": "A position chosen by comparing has slope 0. Weigh "
     f"the candidates with `jax.nn.softmax(x / temperature)` instead. {_SOFTJAX}",
     "eq ne ge gt le lt le_to lt_to": "A comparison has slope 0. Replace the step x > b with a "
-    "smooth one, `jax.nn.sigmoid((x - b) / width)`. If these leaves are fixed masks, list them "
-    "in frozen=.",
+    f"smooth one, {_STEP}. If these leaves are fixed masks, list them in frozen=.",
     "stop_gradient": "Remove the stop_gradient if these leaves should learn. If they should not, "
     "say so with frozen=.",
 }
+_ROUNDED = f"{_SOFTEN} If only the smooth part is meant to be learnt, ignore this."
 _NO_DERIVATIVE = (
     "It passes no derivative. Use a smooth function there, or list these leaves in frozen=."
 )
@@ -111,8 +122,10 @@ _REPAIR = (
     "function returns (value, aux), give nan_safe has_aux=True as well."
 )
 _KINK = "Or take slope 0 at the tip, with `jax.grad(tfz.nan_safe(fun, subgradient=True))`."
-_GUARD = (
-    "If a jnp.where discards the result, guard the argument too: "
+_WRAP_INSIDE = (
+    "This is inside a solver, which differentiates your function by itself. If the bad value is "
+    "discarded, as by a jnp.where, wrap the residual, vector field or other function that the "
+    "solver calls: pass it `tfz.nan_safe(f)`. Or guard the argument by hand: "
     "`jnp.where(ok, f(jnp.where(ok, x, 0.5)), 0)`."
 )
 _NO_REPAIR = "tfz.nan_safe does not repair this."
@@ -131,8 +144,15 @@ _UNUSED = (
 def advise(fault: Fault) -> str:
     if fault.kind == "unused":
         return _UNUSED
-    if fault.kind == "blocked":
-        return _look_up(_BARRIERS, fault.operation) or _NO_DERIVATIVE
+    if fault.kind == "rounded":
+        return _ROUNDED
+    if fault.barrier:
+        other = _look_up(_OTHER_BARRIERS, fault.operation) or _NO_DERIVATIVE
+        # `soften` leaves equality alone, and the comparisons inside JAX's own functions.
+        is_hard = fault.location.inside or fault.operation in ("eq", "ne")
+        if fault.barrier == "comparison" and is_hard:
+            return other
+        return _BARRIERS.get(fault.barrier, other)
     if fault.wrong_gradient:
         return _WRONG_GRADIENT
     names = (fault.location.inside, fault.operation)
@@ -144,7 +164,7 @@ def advise(fault: Fault) -> str:
     if fault.given and remedy is not _EMPTY_ROW:
         return _GIVEN
     if fault.in_solver:
-        return f"{_NO_REPAIR} {_GUARD} If none does: {remedy}"
+        return f"{_WRAP_INSIDE} If the value is used: {remedy}"
     return f"{remedy} {_NO_REPAIR}" if fault.operation else _ONLY_COMPILED
 
 

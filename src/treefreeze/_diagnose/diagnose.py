@@ -29,6 +29,7 @@ _HEADLINES = {
     "error": "The gradient cannot be computed",
     "blocked": "Zero gradient",
     "unused": "Unused",
+    "rounded": "Note: a rounding hides part of the gradient",
 }
 _WRONG_GRADIENT = "NaN gradient, or a wrong slope under nan_safe"
 _ALL_ZERO = (
@@ -64,16 +65,21 @@ class Finding:
     repairable: bool
     advice: str
     _inside: str | None = dataclasses.field(default=None, repr=False, compare=False)
-    _wrong_gradient: bool = dataclasses.field(default=False, repr=False, compare=False)
+    _headline: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    _libraries: tuple[tuple[str, int], ...] = dataclasses.field(
+        default=(), repr=False, compare=False
+    )
 
     def __str__(self) -> str:
         leaves = listed([quoted(path) if path else "the argument" for path in self.paths])
-        headline = _WRONG_GRADIENT if self._wrong_gradient else _HEADLINES[self.kind]
+        headline = self._headline or _HEADLINES[self.kind]
         lines = _wrap(f"{headline}: {leaves}" if self.paths else f"{headline}.", "")
         related = not self._inside or self._inside == self.operation
         operation = self.operation if related else f"{self.operation} (in {self._inside})"
-        verb = {"blocked": f"Stopped by {operation}", "error": "Raised"}.get(self.kind)
-        lines += _place(verb or f"Caused by {operation}", self.file, self.line)
+        verb = {"nonfinite": f"Caused by {operation}", "error": "Raised"}.get(self.kind)
+        lines += _place(verb or f"Stopped by {operation}", self.file, self.line)
+        for place in self._libraries:
+            lines += _place("In a library,", *place)
         return "\n".join([*lines, *_wrap(self.advice, "  ")])
 
 
@@ -90,6 +96,7 @@ class Diagnosis:
     value: float
     _is_zero: bool = dataclasses.field(default=False, compare=False)
     _stops: tuple[Stop, ...] = dataclasses.field(default=(), compare=False)
+    _notes: tuple[Finding, ...] = dataclasses.field(default=(), compare=False)
 
     def __repr__(self) -> str:
         count = len(self.findings)
@@ -99,11 +106,13 @@ class Diagnosis:
         elif self._is_zero:
             verdict = "\n".join(_wrap(_ALL_ZERO, "", ""))
         else:
-            verdict = "The gradient is finite, and can reach every trainable leaf."
+            verdict = "The gradient is finite, and can reach every trainable leaf"
+            verdict += ", but not by every route." if self._notes else "."
         if not np.isfinite(self.value):
             verdict += f" The function's own value is {self.value}."
-        shown = self.findings[:1]
-        for before, each in itertools.pairwise(self.findings):
+        everything = [*self.findings, *self._notes]
+        shown = everything[:1]
+        for before, each in itertools.pairwise(everything):
             is_repeat = each.advice == before.advice
             shown.append(dataclasses.replace(each, advice="As above.") if is_repeat else each)
         return "\n\n".join([verdict, *map(str, shown), *map(_describe, self._stops)])
@@ -137,7 +146,7 @@ def diagnose(
 
     Returns:
         A `Diagnosis` to print. Its `findings` are empty if the gradient is healthy. It also says
-        if the gradient is all zero, and where it had to stop.
+        if the gradient is all zero, if a rounding hides a part of it, and where it had to stop.
 
     Examples:
         >>> def loss(p):
@@ -166,16 +175,18 @@ def diagnose(
     program = explain_concretization("diagnose", lambda: jax.make_jaxpr(loss)(arrays))
     value, faults, is_zero, stops = examine(program, arrays)
     names = _names_in_the_model(tree)
-    paths: dict[Fault, list[str]] = {}
+    cases: dict[Fault, list[tuple[str, Fault]]] = {}
     for parameter, own_faults in zip(layout.parameters, faults, strict=True):
-        for fault in dict.fromkeys(own_faults):
-            paths.setdefault(fault, []).append(names.get(parameter.name, parameter.name))
-    findings = [_finding(fault, paths[fault]) for fault in sorted(paths, key=_order)]
+        for fault in own_faults:
+            cases.setdefault(fault, []).append((names.get(parameter.name, parameter.name), fault))
+    ordered = sorted(cases, key=_order)
+    findings = [_finding(cases[fault]) for fault in ordered if fault.kind != "rounded"]
+    notes = [_finding(cases[fault]) for fault in ordered if fault.kind == "rounded"]
     errors = [stop for stop in stops if stop.error]
     if errors and not any(finding.kind == "nonfinite" for finding in findings):
         findings.insert(0, _error(errors[0]))
         stops = [stop for stop in stops if stop is not errors[0]]
-    return Diagnosis(findings, float(value), is_zero, tuple(stops))
+    return Diagnosis(findings, float(value), is_zero, tuple(stops), tuple(notes))
 
 
 def _names_in_the_model(tree: PyTree) -> dict[str, str]:
@@ -185,10 +196,15 @@ def _names_in_the_model(tree: PyTree) -> dict[str, str]:
     return {name: name.removesuffix("values").removesuffix(".") for name in names}
 
 
-def _finding(fault: Any, paths: list[str]) -> Finding:
-    file, line, inside = dataclasses.astuple(fault.location)
-    facts = fault.kind, tuple(paths), fault.operation, file, line, fault.repairable
-    return Finding(*facts, advise(fault), inside, fault.wrong_gradient)
+def _finding(cases: list[tuple[str, Any]]) -> Finding:
+    """One finding from equal faults, each with the name of its leaf."""
+    fault, paths = cases[0][1], tuple(dict.fromkeys(name for name, _ in cases))
+    place = fault.location
+    libraries = tuple(sorted({each.location.library for _, each in cases} - {None}))
+    kind = "blocked" if fault.kind == "rounded" else fault.kind
+    facts = kind, paths, fault.operation, place.file, place.line, fault.repairable
+    headline = _WRONG_GRADIENT if fault.wrong_gradient else _HEADLINES[fault.kind]
+    return Finding(*facts, advise(fault), place.inside, headline, libraries)
 
 
 def _error(stop: Stop) -> Finding:

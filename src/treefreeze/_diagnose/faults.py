@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,10 @@ from jaxtyping import ArrayLike
 
 from treefreeze._compat import ClosedJaxpr
 from treefreeze._diagnose.blame import Cause, Stop, Tracked, blame, nonfinite_kinds
-from treefreeze._diagnose.routes import OPEN, routes_to_output
+from treefreeze._diagnose.routes import OPEN, Routes, routes_to_output
 from treefreeze._diagnose.running import RUNTIME_ERRORS, compiled, errors_silenced
-from treefreeze._diagnose.sites import Labelled, Site
+from treefreeze._diagnose.sites import Barrier, Labelled, Site, rounds
+from treefreeze._jaxpr.primitives import COMPARISONS
 from treefreeze._jaxpr.source import Location
 from treefreeze._jaxpr.walk import evaluate, silence_jaxpr
 from treefreeze._nan_safe.nan_safe import run_repaired
@@ -32,7 +33,7 @@ class Fault:
     """One thing that is wrong with the gradient of one input.
 
     Attributes:
-        kind: "nonfinite", "blocked" or "unused".
+        kind: "nonfinite", "blocked" or "unused"; or "rounded", if it is blocked only in part.
         operation: The operation to blame.
         location: Where that is.
         given: Whether the operation was handed its NaN or infinity, rather than making it.
@@ -40,6 +41,7 @@ class Fault:
         wrong_gradient: Whether repairing gives a finite gradient that nearby points contradict.
         kink: Whether repairing removes the fault only if it takes subgradients.
         in_solver: Whether the operation is in a function that a solver calls.
+        barrier: How the operation stops the derivative, if it does.
     """
 
     kind: str
@@ -50,6 +52,7 @@ class Fault:
     wrong_gradient: bool = False
     kink: bool = False
     in_solver: bool = False
+    barrier: Barrier | None = None
 
 
 class Examination(NamedTuple):
@@ -77,12 +80,28 @@ def examine(closed: ClosedJaxpr, args: Operands) -> Examination:
 
     # Only a gradient that is zero can have been stopped on every route.
     zero = [not on_host(gradient).any() for gradient in plain.gradients]
-    for i, routes in enumerate(routes_to_output(closed) if any(zero) else ()):
-        if zero[i] and OPEN not in routes:
-            stopped = [Fault("blocked", site.operation, site.locate()) for site in routes if site]
-            faults[i] += stopped or [Fault("unused")]
+    for i, routes in enumerate(routes_to_output(closed) if any(zero) or rounds(closed) else ()):
+        if OPEN in routes:
+            faults[i] += _barriers("rounded", routes - {OPEN})
+        elif zero[i]:
+            faults[i] += _barriers("blocked", routes) or [Fault("unused")]
     stops = [] if plain.ran and plain.is_finite else plain.blamed[1]
     return Examination(plain.results[0], faults, plain.ran and all(zero), stops)
+
+
+def _barriers(kind: str, routes: Routes) -> list[Fault]:
+    """One fault for each line and remedy, though a line such as `histogram` has many barriers."""
+    faults: dict[Hashable, list[Fault]] = {}
+    for *before, site in routes:
+        counts = site.barrier != "other" and any(x.barrier == "trip count" for x in before)
+        place, barrier = site.locate(), "trip count" if counts else site.barrier
+        key = place.file, place.line, site.operation if barrier == "other" else site.barrier
+        faults.setdefault(key, []).append(Fault(kind, site.operation, place, barrier=barrier))
+
+    def rank(fault: Fault) -> tuple[bool, bool, str]:
+        return fault.barrier == "trip count", fault.operation in COMPARISONS, repr(fault)
+
+    return [min(alike, key=rank) for alike in faults.values()]
 
 
 class _Gradient:
@@ -198,7 +217,7 @@ def _sites(causes: Iterable[Cause]) -> set[Site | None]:
     return {cause.site for cause in causes}
 
 
-def _fault(cause: Cause, **facts: bool) -> Fault:
+def _fault(cause: Cause, **facts: Any) -> Fault:
     site = cause.site
     if site is None:
         return Fault("nonfinite", None, Location(), **facts)

@@ -1,25 +1,30 @@
 """Which inputs of a program can reach its output with a derivative, and what stops the others."""
 
+import collections
 import functools
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from treefreeze._compat import ClosedJaxpr, primitive_name, scan_layout, while_layout
 from treefreeze._diagnose.sites import Site, holds_a_loop
 from treefreeze._jaxpr.atoms import Atom, is_inexact, is_plain_array
+from treefreeze._jaxpr.dataflow import dependents, reads
 from treefreeze._jaxpr.derivatives import trace_jvp, trace_vjp, with_gaps
 from treefreeze._jaxpr.primitives import BARRIERS, CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.source import calls
 from treefreeze._jaxpr.walk import Nesting, split_list, sub_jaxprs
 from treefreeze._nan_safe.probe import is_repair
 
-# The ways from a value to the output. Each is the site at which the derivative stops on its way
-# back, or `OPEN` if there is none.
-Routes = frozenset[Site | None]
-OPEN = None
+# A way from a value to the output, as the sites that stop the derivative on its way back. The last
+# is the one to mend: a barrier is listed only if mending those before it would not get past it.
+Route = tuple[Site, ...]
+Routes = frozenset[Route]
+OPEN: Route = ()
 _NOWHERE: Routes = frozenset()
 _OPEN_ONLY: Routes = frozenset([OPEN])
+# The equations that read a variable, and its routes by way of each.
+_Readers = dict[JaxprEqn, Routes]
 
 
 def routes_to_output(closed: ClosedJaxpr) -> list[Routes]:
@@ -28,13 +33,41 @@ def routes_to_output(closed: ClosedJaxpr) -> list[Routes]:
 
 
 def _merged(*routes: Routes) -> Routes:
-    # A barrier with a way around it, like the one inside `softmax`, stops nothing.
+    # A barrier with a way around it, like the one inside `softmax`, stops nothing. But the user's
+    # own rounding takes away a part of the gradient that they may be counting on.
     ways = _NOWHERE.union(*routes)
-    return _OPEN_ONLY if OPEN in ways else ways
+    return frozenset(
+        way
+        for way in ways
+        if _is_rounded(way) or not any(way[:i] in ways for i in range(len(way)))
+    )
+
+
+def _is_rounded(way: Route) -> bool:
+    """Whether the user's rounding stops it, with at most a comparison of the rounded value."""
+    return bool(way) and way[-1].is_users_rounding and all(x.barrier == "comparison" for x in way[:-1])
 
 
 def _stopped(path: Nesting, routes: Routes) -> Routes:
-    return frozenset(Site(path) if route is OPEN else route for route in routes)
+    site = Site(path)
+
+    def extended(way: Route) -> Route:
+        earlier = {each.barrier for each in way}
+        return way if "other" in earlier or site.barrier in earlier else (*way, site)
+
+    return frozenset([(site,)] if OPEN in routes else map(extended, routes))
+
+
+def _interpolates(jaxpr: Jaxpr, var: Var, passing: _Readers, stopping: _Readers) -> bool:
+    """Whether the fraction that a rounding drops is used too, as `x - floor(x)` or `x % 1`."""
+    for eqn in passing:
+        name = eqn.params["name"] if primitive_name(eqn) == "jit" else primitive_name(eqn)
+        if name in ("rem", "remainder") and eqn.invars[0] is var:
+            return True
+        rounded = (result for each in stopping for result in each.outvars)
+        if name == "sub" and reads(eqn, dependents(jaxpr, rounded)):
+            return True
+    return False
 
 
 class _Search:
@@ -48,21 +81,34 @@ class _Search:
         self._has_derivative = functools.cache(_has_derivative)
 
     def through(self, closed: ClosedJaxpr, seeds: Sequence[Routes], outer: Nesting) -> list[Routes]:
-        found: dict[Var, Routes] = {}
+        jaxpr = closed.jaxpr
+        as_output: dict[Var, Routes] = {}
+        readers: dict[Var, _Readers] = collections.defaultdict(dict)
 
-        def mark(atoms: Sequence[object], routes: Sequence[Routes]) -> None:
-            for atom, new in zip(atoms, routes, strict=True):
-                if isinstance(atom, Var):
-                    found[atom] = _merged(found.get(atom, _NOWHERE), new)
+        def routes_from(var: Var) -> Routes:
+            found = readers.pop(var, {})
+            passing = {eqn: ways for eqn, ways in found.items() if OPEN in ways}
+            stopping = {eqn: ways for eqn, ways in found.items() if OPEN not in ways}
+            is_rounded = any(_is_rounded(way) for ways in stopping.values() for way in ways)
+            if is_rounded and _interpolates(jaxpr, var, passing, stopping):
+                found = passing
+            return _merged(as_output.get(var, _NOWHERE), *found.values())
 
-        mark(closed.jaxpr.outvars, seeds)
-        for eqn in reversed(closed.jaxpr.eqns):
-            routes = [found.get(var, _NOWHERE) for var in eqn.outvars]
+        for atom, ways in zip(jaxpr.outvars, seeds, strict=True):
+            if isinstance(atom, Var):
+                as_output[atom] = as_output.get(atom, _NOWHERE) | ways
+        for eqn in reversed(jaxpr.eqns):
+            routes = list(map(routes_from, eqn.outvars))
             if not all(map(is_plain_array, eqn.invars)):  # What a reference holds may be read.
-                mark(eqn.invars, [_OPEN_ONLY] * len(eqn.invars))
+                routes = [_OPEN_ONLY] * len(eqn.invars)
             elif any(routes):
-                mark(eqn.invars, self._step((*outer, eqn), routes))
-        return [found.get(var, _NOWHERE) for var in closed.jaxpr.invars]
+                routes = self._step((*outer, eqn), routes)
+            else:
+                continue
+            for atom, ways in zip(eqn.invars, routes, strict=True):
+                if isinstance(atom, Var):
+                    readers[atom][eqn] = readers[atom].get(eqn, _NOWHERE) | ways
+        return list(map(routes_from, jaxpr.invars))
 
     def _step(self, path: Nesting, routes: list[Routes]) -> list[Routes]:
         eqn, name, anywhere = path[-1], primitive_name(path[-1]), _NOWHERE.union(*routes)
@@ -73,7 +119,8 @@ class _Search:
             return self.through(sub_jaxprs(eqn)[0], routes, path)
         if name == "while":
             condition, body, counts = while_layout(eqn)
-            consts, carry = split_list(self.through(condition, [anywhere], path), counts[0])
+            tested = self.through(condition, [_stopped(path, anywhere)], path)
+            consts, carry = split_list(tested, counts[0])
             routes = list(map(_merged, routes, carry))
             return [*consts, *self._loop(path, body, routes, counts[1], len(carry))]
         if name == "cond":
@@ -120,12 +167,11 @@ class _Search:
 
         def onward(atom: Atom, ways: Routes, has_derivative: bool) -> Routes:
             # A solver's rule differentiates the user's function, with the barriers that are in it.
-            if is_solver and ways and OPEN not in ways:
-                own = [way for way in ways if way and calls(way.path)[:1] != calls(path)[:1]]
-                if len(own) == len(ways):
-                    return ways
+            own = {way for way in ways if way and calls(way[-1].path)[:1] != calls(path)[:1]}
+            if is_solver and ways and own == ways:
+                return ways
             if has_derivative or (ways and not is_inexact(atom)):
-                return anywhere
+                return _merged(anywhere, ways) if is_solver and OPEN in ways else anywhere
             return _stopped(path, anywhere if ways else _NOWHERE)
 
         return list(map(onward, eqn.invars, used, self._has_derivative(eqn)))

@@ -5,13 +5,16 @@ import functools
 import itertools
 import re
 from collections.abc import Hashable
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from treefreeze._compat import ClosedJaxpr, primitive_name, public_name
 from treefreeze._jaxpr import primitives
+from treefreeze._jaxpr.atoms import aval_of, is_inexact
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.source import Location, calls, locate, with_located_rules
 from treefreeze._jaxpr.walk import (
@@ -35,6 +38,16 @@ _SINGULAR = primitives.NONLINEAR | primitives.FACTORISATIONS
 # Equinox gives every function with a custom derivative one of these names.
 _ANONYMOUS = ("fn_wrapped", "fn_wrapper")
 _LABEL = "treefreeze_site_"
+_JAX = str(Path(jax.__file__).parent)
+
+# Functions of JAX's that round, with whichever primitives they do it.
+_BINNING = ("digitize", "histogram", "histogram2d", "histogramdd", "searchsorted")
+_ROUNDERS = (*_BINNING, "around", "fix", "round", "trunc")
+# The parts of JAX whose functions round only on the way to something else.
+_ALGORITHMS = re.compile("experimental|random|scipy")
+
+# How a derivative is stopped. `soften` gets past the first two.
+Barrier = Literal["rounding", "comparison", "trip count", "other"]
 
 
 def holds_a_loop(eqn: JaxprEqn, loops: tuple[str, ...] = ("while",)) -> bool:
@@ -54,8 +67,8 @@ class Site:
 
     @property
     def is_in_a_solver(self) -> bool:
-        """Whether it is in a function that a solver calls."""
-        for eqn in itertools.filterfalse(is_repair, self.path[:-1]):
+        """Whether it is in a function that a solver calls, and that has no `nan_safe` itself."""
+        for eqn in itertools.takewhile(lambda eqn: not is_repair(eqn), self.path[-2::-1]):
             name = primitive_name(eqn)
             if holds_a_loop(eqn) if name in {"while", *CUSTOM_CALLS} else name not in _TRANSPARENT:
                 return True
@@ -70,9 +83,42 @@ class Site:
         name = public_name(function_name(self.path[-1]))
         return callers[0] if name in _ANONYMOUS and callers else name
 
+    @functools.cached_property
+    def barrier(self) -> Barrier:
+        """What sort of barrier it is, given that it passes no derivative."""
+        eqn, name = self.path[-1], primitive_name(self.path[-1])
+        if name in ("ceil", "floor", "round") or self.locate().inside in _ROUNDERS:
+            return "rounding"
+        if name == "convert_element_type":
+            return "other" if aval_of(eqn.outvars[0]).dtype == jnp.bool_ else "rounding"
+        if name in ("eq", "ge", "gt", "le", "lt", "ne"):
+            return "comparison"
+        return "trip count" if name == "while" else "other"
+
+    @functools.cached_property
+    def is_users_rounding(self) -> bool:
+        """Whether the user asked for a rounding, not for something like `expm` that has one."""
+        if self.barrier != "rounding":
+            return False
+        files = (file for file, _ in calls(self.path)[1:])
+        return all(x.startswith(_JAX) and not _ALGORITHMS.search(x, len(_JAX)) for x in files)
+
     def locate(self, derived: Nesting = ()) -> Location:
         """Where it is. An equation `derived` from a custom rule can point into that rule."""
         return locate([*self.path, *derived[-1:]] if self.is_custom else self.path)
+
+
+def rounds(closed: ClosedJaxpr) -> bool:
+    """Whether the user may have rounded a float anywhere in a program."""
+    # Finding an equation's source is slow, and each function that rounds has one of these.
+    names = ("ceil", "floor", "round", "sort", "le_to", "lt_to", "convert_element_type")
+    return any(
+        Site(path).is_users_rounding
+        for path in nested(closed.eqns)
+        if primitive_name(eqn := path[-1]) in names
+        and is_inexact(eqn.invars[0])
+        and not (primitive_name(eqn) == names[-1] and is_inexact(eqn.outvars[0]))
+    )
 
 
 class Labelled:

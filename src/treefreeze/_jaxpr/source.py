@@ -23,11 +23,15 @@ _is_jax_function = functools.cache(is_numerical_source)
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """A line of the user's code, and the JAX function there (such as `norm`) that was running."""
+    """A line of the user's code, and the JAX function there (such as `norm`) that was running.
+
+    If that line called an installed package, `library` is the innermost file and line in one.
+    """
 
     file: str | None = None
     line: int | None = None
     inside: str | None = None
+    library: tuple[str, int] | None = dataclasses.field(default=None, compare=False)
 
 
 class _Frame(NamedTuple):
@@ -44,7 +48,8 @@ def locate(path: Sequence[JaxprEqn]) -> Location:
         return Location()
     functions = [frame.function_name for frame in frames[:-1] if _is_jax_function(frame.file)]
     inside = public_name(functions[-1]) if functions else None
-    return Location(frames[-1].file, frames[-1].line, inside)
+    installed = ((frame.file, frame.line) for frame in frames[:-1] if _remoteness(frame.file) == 1)
+    return Location(frames[-1].file, frames[-1].line, inside, next(installed, None))
 
 
 def blame(path: Sequence[JaxprEqn], why: str) -> str:
@@ -69,7 +74,7 @@ def has_user_frame(eqn: JaxprEqn) -> bool:
     return any(_remoteness(frame.file) < 2 for frame in _own_frames(eqn))
 
 
-def calls(path: Sequence[JaxprEqn]) -> list[Hashable]:
+def calls(path: Sequence[JaxprEqn]) -> list[tuple[str, Hashable]]:
     """The expressions that lead to the last equation of `path`, starting with the user's own."""
     return [(frame.file, frame.span) for frame in reversed(_up_to_the_user(path))]
 
