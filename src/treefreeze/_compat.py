@@ -15,6 +15,9 @@ ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 # Where JAX logs the error of a callback.
 CALLBACK_LOGGER = "jax._src.callback"
 
+# Options with which XLA compiles for a CPU in half the time. Later versions abort on this one.
+QUICK_CODEGEN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
 # The function inside `jax.nn.logsumexp` that has a custom derivative.
 LOGSUMEXP = "_logsumexp_impl"
 

@@ -4,6 +4,7 @@ No primitive needs a rule. To see where one cause's elements go, an equation is 
 other non-finite elements replaced by an ordinary number.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from treefreeze._compat import ClosedJaxpr, primitive_name, scan_layout
+from treefreeze._diagnose.eager import is_foreign, run_equation
 from treefreeze._diagnose.running import (
     CALLS,
     ENDLESS,
@@ -33,9 +35,10 @@ from treefreeze._jaxpr.source import Location, locate
 from treefreeze._jaxpr.walk import (
     Nesting,
     all_jaxprs,
-    bind,
+    any_nested,
     evaluate,
     has_side_effects,
+    nested,
     split_list,
     sub_jaxprs,
 )
@@ -47,6 +50,10 @@ _MOVES = primitives.ROUTING | {"convert_element_type", "stop_gradient"}
 _TAKES_INFINITY = primitives.LINEAR | primitives.EXTREMA | {"reduce_max", "reduce_min"}
 _FINITE, _INFINITE, _NAN = range(3)
 
+# The first steps of each `while` are taken one by one, so that a short one is compiled only once.
+_FIRST_STEPS = 200
+# An innermost loop is compiled once this many of its equations have run, which takes as long.
+_UNCOMPILED_WORK = 2_000
 # After this many equations inside loops, steps are told apart only by the causes in each array.
 # After ten times as many, loops are no longer entered.
 _CAREFUL_WORK = 10_000
@@ -104,7 +111,8 @@ def attribute(
     eqn = path[-1]
 
     def rerun(kept: Cause | None, stand_in: float) -> list[np.ndarray]:
-        return list(map(nonfinite_kinds, bind(eqn, [_only(kept, x, stand_in) for x in operands])))
+        values = [_only(kept, x, stand_in) for x in operands]
+        return list(map(nonfinite_kinds, run_equation(eqn, values)))
 
     causes = dict.fromkeys(cause for operand in operands for cause in operand.causes)
     actual = baseline = list(map(nonfinite_kinds, results))
@@ -197,7 +205,7 @@ class _Tracker:
     def __init__(self, labels: Labelled) -> None:
         self.stops: dict[Stop, None] = {}
         self._labels = labels
-        self._compiled = functools.cache(compiled)
+        self._compiled = functools.cache(functools.partial(compiled, in_a_loop=True))
         self._compiled_equation = functools.cache(compiled_equation)
         self._while_programs = functools.cache(while_programs)
         self._definition = functools.cache(_definition)
@@ -205,6 +213,8 @@ class _Tracker:
         self._ended_early: dict[Site | None, Site] = {}
         self._endless: set[Nesting] = set()
         self._work = self._steps = 0
+        self._uncompiled: collections.Counter[ClosedJaxpr] = collections.Counter()
+        self._long: set[JaxprEqn] = set()
 
     def run(self, closed: ClosedJaxpr, args: Sequence[Any], outer: Nesting) -> list[Tracked]:
         def step(eqn: JaxprEqn, operands: list[Any]) -> list[Tracked]:
@@ -220,6 +230,13 @@ class _Tracker:
             return self.run(sub_jaxprs(eqn)[0], operands, path)
         if name == "cond":
             return self._cond(path, operands)
+        if is_foreign(eqn) and not has_side_effects(eqn) and (definition := self._definition(eqn)):
+            return self.run(definition, operands, path)
+        if name == "while" and eqn not in self._long and not has_side_effects(eqn):
+            try:
+                return self._while(path, operands, is_short=True)
+            except _TooLongError:
+                self._long.add(eqn)
         results = self._try(path, operands)
         if results is not None and not any(nonfinite_kinds(result).any() for result in results):
             return [Tracked(result, {}) for result in results]
@@ -244,7 +261,7 @@ class _Tracker:
         eqn, values = path[-1], [operand.value for operand in operands]
         try:
             if not holds_a_loop(eqn):
-                return jax.block_until_ready(bind(eqn, values))
+                return run_equation(eqn, values)
             return None if self._endless else self._compiled_equation(eqn)(values)
         except RUNTIME_ERRORS as error:
             inside = (inner for body in all_jaxprs(eqn) for inner in body.eqns)
@@ -275,14 +292,18 @@ class _Tracker:
             steps.append(ys)
         return [*carry, *map(_stack, zip(*steps[::order], strict=True))]
 
-    def _while(self, path: Nesting, operands: list[Tracked]) -> list[Tracked]:
+    def _while(
+        self, path: Nesting, operands: list[Tracked], is_short: bool = False
+    ) -> list[Tracked]:
         test, body, count = self._while_programs(path[-1])
         consts, carry = split_list(operands, count)
         step = self._stepper(path, body, consts)
         goes_on = self._stepper(path, test, consts)
-        for _ in range(_ENDLESS_STEPS) if path in self._endless else itertools.count():
+        for i in range(_ENDLESS_STEPS) if path in self._endless else itertools.count():
             if not goes_on(carry)[0].value:
                 break
+            if is_short and i == _FIRST_STEPS:
+                raise _TooLongError
             carry = step(carry)
         # A NaN that ends a solver's loop early is to blame for what the solver then makes of that.
         solver = self._labels.site_of(path)
@@ -298,15 +319,21 @@ class _Tracker:
     ) -> Callable[[list[Tracked]], list[Tracked]]:
         """A loop's body as a function. It follows a step in detail unless it has seen its like."""
         constant = path, body, tuple(map(_fingerprint, consts))
+        is_innermost = not any(holds_a_loop(eqn, ("scan", "while")) for eqn in body.eqns)
+        size = 1 + sum(1 for _ in nested(body.eqns))
 
         def step(varying: list[Tracked]) -> list[Tracked]:
             self._steps += 1
             if self._steps > _MOST_STEPS or self._work > 10 * _CAREFUL_WORK:
                 raise _TooLongError
-            values = self._values(body, [*consts, *varying])
+            self._uncompiled[body] += size
+            is_early = is_innermost and self._uncompiled[body] < _UNCOMPILED_WORK
+            values = None if is_early else self._values(body, [*consts, *varying])
             if values is None:
                 return self.run(body, [*consts, *varying], path)
             found = list(map(nonfinite_kinds, values))
+            if not any(kinds.any() for kinds in found):
+                return [Tracked(value, {}) for value in values]
             rough = (
                 constant,
                 *(frozenset(x.causes) for x in varying),
@@ -340,7 +367,8 @@ def _definition(eqn: JaxprEqn) -> ClosedJaxpr | None:
     except Exception:  # Nothing says that a primitive's `impl` can be traced.
         return None
     fits = list(map(atom_shape, closed.jaxpr.outvars)) == list(map(atom_shape, eqn.outvars))
-    return closed if fits and all(e.primitive != eqn.primitive for e in closed.eqns) else None
+    recurs = any_nested(closed.eqns, lambda inner: inner.primitive == eqn.primitive)
+    return closed if fits and not recurs else None
 
 
 def _is_check(path: Nesting) -> bool:

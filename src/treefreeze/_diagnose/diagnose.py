@@ -15,6 +15,7 @@ from treefreeze._calls.tracing import explain_concretization, own_nnx_objects, v
 from treefreeze._diagnose.advice import advise
 from treefreeze._diagnose.blame import Stop
 from treefreeze._diagnose.faults import Fault, examine
+from treefreeze._diagnose.progress import stage_display
 from treefreeze._errors import listed, printable, quoted
 from treefreeze._regions.region import is_packed
 from treefreeze._specs.coerce import SpecLike
@@ -133,6 +134,7 @@ def diagnose(
     It follows each NaN from the operation that made it, through loops and solvers, so one that
     never reaches a trainable element's gradient is not blamed. It runs the function several times
     without its prints, also at nearby points: call it outside `jit`, on the input that fails.
+    If it takes more than two seconds, it shows its progress on standard error.
 
     Args:
         fun: A scalar function that `jax.jit` could trace.
@@ -172,8 +174,9 @@ def diagnose(
         return value
 
     arrays = layout.arrays_of(params)
-    program = explain_concretization("diagnose", lambda: jax.make_jaxpr(loss)(arrays))
-    value, faults, is_zero, stops = examine(program, arrays)
+    with stage_display("tracing the function") as announce:
+        program = explain_concretization("diagnose", lambda: jax.make_jaxpr(loss)(arrays))
+        value, faults, is_zero, stops = examine(program, arrays, announce)
     names = _names_in_the_model(tree)
     cases: dict[Fault, list[tuple[str, Fault]]] = {}
     for parameter, own_faults in zip(layout.parameters, faults, strict=True):

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 from jaxtyping import ArrayLike
 
 from treefreeze._compat import ClosedJaxpr
 from treefreeze._diagnose.blame import Cause, Stop, Tracked, blame, nonfinite_kinds
+from treefreeze._diagnose.progress import Announce
 from treefreeze._diagnose.routes import OPEN, Routes, routes_to_output
 from treefreeze._diagnose.running import RUNTIME_ERRORS, compiled, errors_silenced
 from treefreeze._diagnose.sites import Barrier, Labelled, Site, rounds
 from treefreeze._jaxpr.primitives import COMPARISONS
 from treefreeze._jaxpr.source import Location
-from treefreeze._jaxpr.walk import evaluate, silence_jaxpr
+from treefreeze._jaxpr.walk import all_jaxprs, any_nested, evaluate, silence_jaxpr
 from treefreeze._nan_safe.nan_safe import run_repaired
 from treefreeze._tree.leaves import on_host
 from treefreeze._types import Operand, Operands
@@ -65,15 +67,19 @@ class Examination(NamedTuple):
 
 
 @errors_silenced()
-def examine(closed: ClosedJaxpr, args: Operands) -> Examination:
+def examine(closed: ClosedJaxpr, args: Operands, announce: Announce) -> Examination:
     """Find the faults in the gradient of a scalar program, with respect to each of its inputs."""
+    announce("compiling the gradient")
     closed = silence_jaxpr(closed)
     labels = Labelled(closed)
     plain = _Gradient(labels, evaluate, args)
     faults: list[list[Fault]] = [[] for _ in args]
+    if not plain.ran:
+        announce("following an error")
     if not plain.is_finite:
-        faults = _nonfinite(plain)
+        faults = _nonfinite(plain, announce)
     elif labels.has_repairs and plain.ran:
+        announce("checking what nan_safe repairs")
         bare = _Gradient(Labelled(closed, repairs=False), evaluate, args)
         wrong = _wrong_gradients(bare, plain)
         faults = [[_fault(cause, wrong_gradient=True) for cause in causes] for causes in wrong]
@@ -162,12 +168,23 @@ class _Repair(NamedTuple):
     wrong: set[Site | None]
 
 
-def _nonfinite(plain: _Gradient) -> list[list[Fault]]:
+def _nonfinite(plain: _Gradient, announce: Announce) -> list[list[Fault]]:
+    announce("following the NaN")
     before = plain.causes()
-    exact = at_kinks = _repairs(plain, plain.repaired(subgradient=False))
-    left = [_sites(causes) - x.mended - x.wrong for causes, x in zip(before, exact, strict=True)]
-    if any(site and site.operation in _ROOTS for sites in left for site in sites):
-        at_kinks = _repairs(plain, plain.repaired(subgradient=True))
+    # A site whose NaN reaches the value is not discarded, so there is no use in trying a repair.
+    value = plain.blamed[0][0]
+    fatal = _sites(value.causes) if np.isnan(on_host(value.value)) else set()
+    left = [_sites(causes) - fatal for causes in before]
+    exact = at_kinks = [_Repair(set(), set()) for _ in before]
+    if any(left):
+        announce("trying nan_safe")
+        repaired = plain.repaired(subgradient=False)
+        exact = at_kinks = _repairs(plain, repaired)
+        left = [sites - x.mended - x.wrong for sites, x in zip(left, exact, strict=True)]
+        roots = any(site and site.operation in _ROOTS for sites in left for site in sites)
+        if roots and any_nested(repaired.program.eqns, _is_a_norm, all_jaxprs):
+            announce("trying subgradients")
+            at_kinks = _repairs(plain, plain.repaired(subgradient=True))
     return [
         [
             _fault(
@@ -181,6 +198,11 @@ def _nonfinite(plain: _Gradient) -> list[list[Fault]]:
         ]
         for causes, outcome, lenient in zip(before, exact, at_kinks, strict=True)
     ]
+
+
+def _is_a_norm(eqn: JaxprEqn) -> bool:
+    """Whether `nan_safe` has found a norm here. Without one, `subgradient` changes nothing."""
+    return eqn.primitive.name == "treefreeze_root_of_zero"
 
 
 def _repairs(plain: _Gradient, repaired: _Gradient) -> list[_Repair]:

@@ -37,15 +37,15 @@ def _merged(*routes: Routes) -> Routes:
     # own rounding takes away a part of the gradient that they may be counting on.
     ways = _NOWHERE.union(*routes)
     return frozenset(
-        way
-        for way in ways
-        if _is_rounded(way) or not any(way[:i] in ways for i in range(len(way)))
+        way for way in ways if _is_rounded(way) or not any(way[:i] in ways for i in range(len(way)))
     )
 
 
 def _is_rounded(way: Route) -> bool:
     """Whether the user's rounding stops it, with at most a comparison of the rounded value."""
-    return bool(way) and way[-1].is_users_rounding and all(x.barrier == "comparison" for x in way[:-1])
+    return (
+        bool(way) and way[-1].is_users_rounding and all(x.barrier == "comparison" for x in way[:-1])
+    )
 
 
 def _stopped(path: Nesting, routes: Routes) -> Routes:
