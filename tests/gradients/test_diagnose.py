@@ -1,4 +1,5 @@
 import inspect
+import runpy
 
 import equinox as eqx
 import jax
@@ -90,13 +91,40 @@ def test_it_finds_one_bad_step_of_a_long_loop_under_cond_and_checkpoint():
     assert (finding.operation, finding.line) == ("div", line_of(cell, "return"))
 
 
-def test_a_library_layer_is_blamed_on_the_line_that_calls_it():
+def test_a_library_layer_is_blamed_on_the_line_that_calls_it_and_its_own_is_shown():
     def fun(norm):
         return norm(jnp.ones(3)).sum()
 
     (finding,) = diagnose(fun, eqx.nn.LayerNorm(3, eps=0.0)).findings
     assert (finding.paths, finding.file) == (("weight",), __file__)
     assert finding.line == line_of(fun, "return")
+    source = inspect.getsourcefile(eqx.nn.LayerNorm)
+    assert f"{source}:{line_of(eqx.nn.LayerNorm, 'rsqrt(')}\n" in str(finding)
+
+
+def test_each_line_of_a_library_that_one_call_fails_on_is_shown(tmp_path):
+    source = tmp_path / "site-packages" / "physics.py"
+    source.parent.mkdir()
+    source.write_text(
+        "import jax\n"
+        "@jax.jit\n"
+        "def energy(a, b):\n"
+        "    first = jax.numpy.sqrt(a)\n"
+        "    return first + jax.numpy.sqrt(b)\n"
+    )
+    energy = runpy.run_path(str(source))["energy"]
+    (finding,) = diagnose(lambda p: energy(*p), [-1.0, -1.0]).findings
+    assert (finding.file, finding.paths) == (__file__, ("0", "1"))
+    assert f"{source}:4\n      first = jax.numpy.sqrt(a)" in str(finding)
+    assert f"{source}:5\n" in str(finding)
+
+
+@pytest.mark.sample(0)
+def test_a_singular_matrix_is_blamed_on_its_solve():
+    (finding,) = diagnose(
+        lambda w: jnp.linalg.solve(jnp.diag(w), w).sum(), jnp.arange(2.0)
+    ).findings
+    assert "singular" in finding.advice
 
 
 def test_a_custom_rule_is_blamed_by_name():
@@ -188,6 +216,7 @@ def test_the_report_shows_the_source_line_and_a_remedy():
     assert "sqrt (in norm)" in text
     assert "length = jnp.linalg.norm(v)" in text
     assert "jnp.sum(x**2)" in text
+    assert "library" not in text
 
 
 def test_it_prints_nothing_and_leaves_an_nnx_model_unchanged(capsys):

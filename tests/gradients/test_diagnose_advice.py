@@ -133,6 +133,7 @@ REWRITES = [
         [1, 1],
         [0.5, -0.5],
     ),
+    Rewrite("{}", "jnp.sign(x)", "jnp.tanh(x / width)", 0, 2),
     Rewrite("1.0 * {}", "x > b", "jax.nn.sigmoid((x - b) / width)", 1, 0.5),
 ]
 
@@ -195,6 +196,22 @@ def test_the_advised_wrapper_gives_the_true_slope(code, fun, at, slope):
     np.testing.assert_allclose(jit(eval(code, {**NAMES, "fun": fun}))(at), slope)
 
 
+SOFTENERS = {
+    "jax.grad(tfz.soften(fun))": (lambda x: jnp.arange(0.0, 30, 2)[x.astype(int)], 7.3, 2),
+    "jax.grad(tfz.soften(fun, threshold=width))": (lambda x: 1.0 * (x > 1), 1.0, 0.5),
+}
+
+
+@pytest.mark.parametrize("code", SOFTENERS)
+def test_the_advised_softening_gives_the_true_slope(code):
+    fun, at, slope = SOFTENERS[code]
+    (finding,) = tfz.diagnose(fun, jnp.float32(at)).findings
+    assert f"`{code}`" in finding.advice
+    if not hasattr(tfz, "soften"):
+        pytest.skip("there is no soften")
+    np.testing.assert_allclose(jit(eval(code, {**NAMES, "fun": fun}))(at), slope, rtol=1e-5)
+
+
 def test_a_subgradient_is_not_advised_for_a_root_with_an_infinite_slope():
     (finding,) = tfz.diagnose(jnp.sqrt, 0.0).findings
     assert "subgradient" not in finding.advice
@@ -208,7 +225,14 @@ def test_every_piece_of_code_in_the_advice_is_tried_here():
         if isinstance(text, str) and not name.startswith("__")
     ]
     offered = set(re.findall("`([^`]*)`", " ".join(texts)))
-    assert offered == {ROTATION, *WRAPPERS, *(rewrite.new for rewrite in REWRITES)}
+    elsewhere = "tfz.nan_safe(f)"  # among the tests of solvers
+    assert offered == {
+        ROTATION,
+        elsewhere,
+        *WRAPPERS,
+        *SOFTENERS,
+        *(rewrite.new for rewrite in REWRITES),
+    }
 
 
 @pytest.mark.parametrize("order", [jnp.argmax, jnp.argsort, lambda x: jax.lax.top_k(x, 1)[1]])

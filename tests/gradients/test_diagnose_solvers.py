@@ -42,6 +42,41 @@ def test_it_names_the_line_in_a_residual_that_closes_over_an_array():
     assert places(report) == [("nonfinite", "sqrt", line_of(residual, "sqrt"))]
 
 
+def spill(y, p):
+    edges = p * jnp.array([1.0, 5.0])
+    return jnp.where(y > edges, jnp.sqrt(y - edges), 0)
+
+
+def least_squares(residual, p):
+    return optx.least_squares(residual, optx.LevenbergMarquardt(1e-6, 1e-6), 3.0, args=p).value
+
+
+# At p = 1, y - 3 + sqrt(y - p) is 0 for y = 2, where dy/dp is 1/3. The second root is y = p.
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("solve", "residual", "slope"),
+    [
+        (least_squares, lambda y, p: (y - 3 + spill(y, p)) * jnp.array([1.0, 0.0]), 1 / 3),
+        (root, lambda y, p: y - p + 1 / (1 + jnp.exp(200 * y * p)), 1),
+    ],
+    ids=["where", "overflow"],
+)
+def test_it_advises_wrapping_a_residual_and_that_gives_the_true_slope(solve, residual, slope):
+    (finding,) = diagnose(functools.partial(solve, residual), 1.0).findings
+    assert "wrap the residual" in finding.advice
+    assert "`tfz.nan_safe(f)`" in finding.advice
+    assert "does not repair" not in finding.advice
+    wrapped = functools.partial(solve, nan_safe(residual))
+    np.testing.assert_allclose(jit(jax.grad(wrapped))(1.0), slope, rtol=1e-4)
+
+
+@pytest.mark.sample(0)
+def test_a_residual_that_is_wrapped_already_is_not_told_to_be():
+    report = diagnose(functools.partial(root, nan_safe(lambda y, p: y - jnp.sqrt(p))), 0.0)
+    assert [finding.operation for finding in report.findings] == ["sqrt"]
+    assert "wrap the residual" not in str(report)
+
+
 def test_it_finds_the_leaves_that_a_residual_rounds_or_ignores():
     def residual(y, p):
         return y**3 + y - p["a"] - jnp.round(p["b"])

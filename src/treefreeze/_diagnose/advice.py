@@ -123,9 +123,9 @@ _REPAIR = (
 )
 _KINK = "Or take slope 0 at the tip, with `jax.grad(tfz.nan_safe(fun, subgradient=True))`."
 _WRAP_INSIDE = (
-    "This is inside a solver, which differentiates your function by itself. If the bad value is "
-    "discarded, as by a jnp.where, wrap the residual, vector field or other function that the "
-    "solver calls: pass it `tfz.nan_safe(f)`. Or guard the argument by hand: "
+    "This is inside a solver or a loop, where a tfz.nan_safe around the whole loss does not help. "
+    "If the bad value is discarded, as by a jnp.where, wrap the residual, vector field or step "
+    "itself: give the solver `tfz.nan_safe(f)`. Or guard the argument by hand: "
     "`jnp.where(ok, f(jnp.where(ok, x, 0.5)), 0)`."
 )
 _NO_REPAIR = "tfz.nan_safe does not repair this."
@@ -164,6 +164,7 @@ def advise(fault: Fault) -> str:
     if fault.given and remedy is not _EMPTY_ROW:
         return _GIVEN
     if fault.in_solver:
+        remedy = f"{remedy} Or give that nan_safe subgradient=True." if remedy is _NORM else remedy
         return f"{_WRAP_INSIDE} If the value is used: {remedy}"
     return f"{remedy} {_NO_REPAIR}" if fault.operation else _ONLY_COMPILED
 

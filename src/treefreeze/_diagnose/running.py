@@ -1,5 +1,6 @@
 """Running a jaxpr on values that may make it raise or loop for ever, and always returning."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -18,9 +19,16 @@ from treefreeze._compat import (
     while_layout,
 )
 from treefreeze._diagnose.sites import holds_a_loop
-from treefreeze._jaxpr.atoms import Atom, atom_shape, is_plain_array
-from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
-from treefreeze._jaxpr.walk import bind, evaluate, map_sub_jaxprs, split_list, with_equations
+from treefreeze._jaxpr.atoms import Atom, atom_shape, is_inexact, is_plain_array
+from treefreeze._jaxpr.primitives import CONTRACTIONS, CUSTOM_CALLS, PLAIN_CALLS
+from treefreeze._jaxpr.walk import (
+    bind,
+    evaluate,
+    map_sub_jaxprs,
+    split_list,
+    sub_jaxprs,
+    with_equations,
+)
 from treefreeze._types import ListFunction, Operand, Operands
 
 CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
@@ -35,10 +43,7 @@ _AS_WRITTEN = {
     "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
 }
-# The time that XLA spends on fused operations grows with the square of a model's depth. But a
-# solver has so many small operations that it compiles sooner with them fused.
-_FOR_LAYERS = _AS_WRITTEN | {"xla_disable_hlo_passes": "algsimp,fusion"}
-_FOR_SOLVERS = _AS_WRITTEN | QUICK_CODEGEN
+_LONGEST_CHAIN = 16  # operations
 
 
 def compiled(closed: ClosedJaxpr, *, in_a_loop: bool = False) -> ListFunction:
@@ -46,14 +51,18 @@ def compiled(closed: ClosedJaxpr, *, in_a_loop: bool = False) -> ListFunction:
 
     A `while` that does not end raises one too, whose message is `ENDLESS`.
     """
+    # The quick compiler suits a solver's many small operations. The usual one reuses its kernels
+    # from layer to layer.
     is_solver = in_a_loop or any(map(holds_a_loop, closed.eqns))
+    is_cut = not is_solver and jax.default_backend() == "cpu"
+    options = _AS_WRITTEN | QUICK_CODEGEN if is_solver else _AS_WRITTEN
     closed = _with_bounded_loops(closed)
 
-    @functools.partial(jax.jit, compiler_options=_FOR_SOLVERS if is_solver else _FOR_LAYERS)
+    @functools.partial(jax.jit, compiler_options=options)
     def run(arrays: Operands, args: Operands) -> Operands:
         pairs = zip(closed.consts, arrays, strict=True)
         consts = [old if new is None else new for old, new in pairs]
-        return evaluate(closed.replace(consts=consts), args)
+        return (_in_short_chains if is_cut else evaluate)(closed.replace(consts=consts), args)
 
     pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
     arrays = [const if is_plain_array(var) else None for var, const in pairs]
@@ -78,6 +87,32 @@ def errors_silenced() -> Iterator[None]:
             yield
     finally:
         logger.removeFilter(drop)
+
+
+def _in_short_chains(closed: ClosedJaxpr, args: Operands) -> Operands:
+    """`evaluate`, but a long chain of operations that is read more than once is stored.
+
+    On a CPU, XLA would copy it into the kernel of each reader, and the time to compile would grow
+    with the square of a model's depth.
+    """
+    read = ({x for x in eqn.invars if isinstance(x, Var)} for eqn in closed.eqns)
+    readers = collections.Counter(var for variables in read for var in variables)
+    lengths: dict[Var, int] = {}
+
+    def step(eqn: JaxprEqn, operands: Operands) -> Operands:
+        body = sub_jaxprs(eqn)[0] if primitive_name(eqn) in PLAIN_CALLS else None
+        is_long = body is not None and len(body.eqns) > 10 * _LONGEST_CHAIN
+        results = _in_short_chains(body, operands) if body and is_long else bind(eqn, operands)
+        length = 1 + max((lengths.get(x, 0) for x in eqn.invars if isinstance(x, Var)), default=0)
+        for i, var in enumerate(eqn.outvars):
+            if length >= _LONGEST_CHAIN and readers[var] > 1 and is_inexact(var):
+                # This changes nothing, and cannot be fused. XLA fuses across its own barrier.
+                results[i] = jax.lax.sort(jnp.expand_dims(results[i], -1)).squeeze(-1)
+            elif primitive_name(eqn) not in CONTRACTIONS:
+                lengths[var] = length
+        return results
+
+    return evaluate(closed, args, step)
 
 
 def _with_bounded_loops(jaxpr: Any) -> Any:
