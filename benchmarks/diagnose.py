@@ -1,11 +1,13 @@
 """The cost of `diagnose`: python benchmarks/diagnose.py
 
-On a healthy model the target is 3 times the first call of its jitted gradient. A model with a NaN
-is followed operation by operation, and has no target.
+The target is 3 times the first call of the jitted gradient, for a healthy model of any depth and
+for a NaN in a short Diffrax solve. A deep model with a NaN is followed operation by operation, and
+has no target. Times are the process's CPU time, which a busy machine disturbs less.
 """
 
 import time
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,8 @@ from timing import duration, print_machine, verdict
 from treefreeze import diagnose
 
 TARGET = 3
-LAYERS, TOKENS, WIDTH, HEADS = 60, 32, 64, 4
+DEPTHS = 10, 50, 100
+TOKENS, WIDTH, HEADS = 32, 64, 4
 
 
 def attention_stack(layers, x):
@@ -32,11 +35,26 @@ def with_a_kink(layers, x):
     return attention_stack(layers, x) + jnp.linalg.norm(layers[0]["q"] - layers[0]["q"])
 
 
+def gain_stack(gains, x):
+    """XLA fuses all of this, so the time to compile its gradient grows with the depth squared."""
+    for gain in gains:
+        x = x + jnp.tanh(x * gain)
+    return jnp.mean(x**2)
+
+
+def draining(level):
+    def field(t, y, level):
+        return -y + jnp.where(y > level, jnp.sqrt(y - level), 0)
+
+    term, y0 = diffrax.ODETerm(field), jnp.array([0.5, 5.0])
+    return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, y0, level).ys.sum()
+
+
 def first_call(run):
     jax.clear_caches()
-    start = time.perf_counter()
+    start = time.process_time()
     result = jax.block_until_ready(run())
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def compare(name, fun, *args, findings, target=None):
@@ -58,12 +76,20 @@ def main():
 
     print_machine()
     jax.jit(jax.grad(jnp.sin))(1.0)  # starts the compiler
-    layers = [{name: normal(WIDTH, WIDTH, scale=0.05) for name in "qkvo"} for _ in range(LAYERS)]
+    layers = [
+        {name: normal(WIDTH, WIDTH, scale=0.05) for name in "qkvo"} for _ in range(max(DEPTHS))
+    ]
     x = normal(TOKENS, WIDTH)
     print(f"{'':<40}{'first gradient':>16}{'diagnose':>10}{'ratio':>7}")
-    healthy = f"healthy attention stack, {LAYERS} layers"
-    compare(healthy, attention_stack, layers, x, findings=[], target=TARGET)
+    for depth in DEPTHS:
+        name = f"healthy attention stack, {depth} layers"
+        compare(name, attention_stack, layers[:depth], x, findings=[], target=TARGET)
     compare("its first 12 layers, with a NaN", with_a_kink, layers[:12], x, findings=["sqrt"])
+    for depth in DEPTHS[:2]:
+        gains = [normal(WIDTH, scale=0.1) for _ in range(depth)]
+        name = f"healthy elementwise stack, {depth} layers"
+        compare(name, gain_stack, gains, x, findings=[], target=TARGET)
+    compare("Diffrax, ten steps, with a NaN", draining, 1.0, findings=["sqrt"], target=TARGET)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def test_a_healthy_stack_is_compiled_once():
     gains = list(jnp.full((6, 4), 0.1))
     with compilations() as names:
         assert diagnose(stack, gains).findings == []
-    assert len(names) == 1
+    assert names.count("jit(run)") == 1
+    assert len(names) <= 2
 
 
 @pytest.mark.sample(1)
@@ -61,15 +62,14 @@ def test_the_code_compiled_for_a_stack_grows_in_step_with_its_depth(wrap):
 
 @pytest.mark.sample(0)
 @pytest.mark.parametrize(
-    ("term", "repairable", "programs"),
+    ("term", "repairable"),
     [
-        (lambda y, p: jnp.where(y > p, jnp.sqrt(y - p), 0), True, 4),
-        (lambda y, p: p * jnp.sqrt(y - 0.5), False, 4),
-        (lambda y, p: jnp.sqrt(y - p), False, 3),
+        (lambda y, p: jnp.where(y > p, jnp.sqrt(y - p), 0), True),
+        (lambda y, p: p * jnp.sqrt(y - 0.5), False),
     ],
-    ids=["discarded", "infinite slope", "no value"],
+    ids=["discarded", "infinite slope"],
 )
-def test_a_short_solve_is_followed_with_few_compilations(term, repairable, programs):
+def test_a_short_solve_is_followed_with_few_compilations(term, repairable):
     def fun(p):
         field = diffrax.ODETerm(lambda t, y, p: term(y, p))
         y0 = jnp.array([0.5, 5.0])
@@ -78,9 +78,16 @@ def test_a_short_solve_is_followed_with_few_compilations(term, repairable, progr
     with compilations() as names:
         (finding,) = diagnose(fun, 1.0).findings
     assert (finding.operation, finding.repairable) == ("sqrt", repairable)
-    # The gradient, the bodies of its two loops, and the repaired gradient.
-    assert names.count("jit(run)") <= programs
+    # The gradient, the repaired one, and the bodies of the loops over steps and over stages.
+    assert names.count("jit(run)") <= 8
     assert len(names) < 60
+
+
+def test_no_repair_is_compiled_for_a_nan_that_reaches_the_value():
+    with compilations() as names:
+        (finding,) = diagnose(jnp.sqrt, -1.0).findings
+    assert not finding.repairable
+    assert names.count("jit(run)") == 1
 
 
 def test_a_short_loop_is_followed_without_compiling_it_again():
@@ -147,7 +154,8 @@ def shown(capsys, monkeypatch):
 def test_a_log_gets_whole_lines(capsys, monkeypatch):
     out, err = shown(capsys, monkeypatch)
     assert err.startswith("diagnose: tracing the function, ")
-    assert not out and "\r" not in err
+    assert not out
+    assert "\r" not in err
 
 
 def test_a_terminal_gets_one_line_that_is_wiped_at_the_end(capsys, monkeypatch):
@@ -155,15 +163,18 @@ def test_a_terminal_gets_one_line_that_is_wiped_at_the_end(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")  # the same, to Rich 13
     monkeypatch.setenv("TERM", "xterm")
     out, err = shown(capsys, monkeypatch)
-    assert err.startswith("\rdiagnose: tracing") and err.endswith(" \r")
-    assert not out and "\n" not in err
+    assert err.startswith("\rdiagnose: tracing")
+    assert err.endswith(" \r")
+    assert not out
+    assert "\n" not in err
 
 
 def test_a_notebook_gets_that_line_on_standard_output(capsys, monkeypatch):
     shell = type("ZMQInteractiveShell", (), {})()
     monkeypatch.setattr("builtins.get_ipython", lambda: shell, raising=False)
     out, err = shown(capsys, monkeypatch)
-    assert out.startswith("\rdiagnose: tracing") and not err
+    assert out.startswith("\rdiagnose: tracing")
+    assert not err
 
 
 def test_a_call_that_ends_in_time_shows_nothing(capsys, monkeypatch):

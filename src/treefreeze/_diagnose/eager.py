@@ -40,6 +40,7 @@ def is_foreign(eqn: JaxprEqn) -> bool:
     return type(impl) is not functools.partial and module.partition(".")[0] != "jax"
 
 
+@functools.lru_cache(maxsize=4096)
 def _rule(eqn: JaxprEqn) -> Callable[..., Any] | None:
     name, atoms = eqn.primitive.name, [*eqn.invars, *eqn.outvars]
     if jax.process_count() > 1 or not all(map(_is_ordinary, atoms)):

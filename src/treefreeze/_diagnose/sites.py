@@ -68,10 +68,10 @@ class Site:
     @property
     def is_in_a_solver(self) -> bool:
         """Whether it is in a function that a solver calls, and that has no `nan_safe` itself."""
-        for eqn in itertools.takewhile(lambda eqn: not is_repair(eqn), self.path[-2::-1]):
+        for eqn in itertools.filterfalse(is_repair, self.path[:-1]):
             name = primitive_name(eqn)
             if holds_a_loop(eqn) if name in {"while", *CUSTOM_CALLS} else name not in _TRANSPARENT:
-                return True
+                return not any_nested([eqn], is_repair, all_jaxprs)
         return False
 
     @property
