@@ -70,13 +70,6 @@ def test_it_advises_wrapping_a_residual_and_that_gives_the_true_slope(solve, res
     np.testing.assert_allclose(jit(jax.grad(wrapped))(1.0), slope, rtol=1e-4)
 
 
-@pytest.mark.sample(0)
-def test_a_residual_that_is_wrapped_already_is_not_told_to_be():
-    report = diagnose(functools.partial(root, nan_safe(lambda y, p: y - jnp.sqrt(p))), 0.0)
-    assert [finding.operation for finding in report.findings] == ["sqrt"]
-    assert "wrap the residual" not in str(report)
-
-
 def test_it_finds_the_leaves_that_a_residual_rounds_or_ignores():
     def residual(y, p):
         return y**3 + y - p["a"] - jnp.round(p["b"])

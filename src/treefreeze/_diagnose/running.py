@@ -101,7 +101,7 @@ def _in_short_chains(closed: ClosedJaxpr, args: Operands) -> Operands:
 
     def step(eqn: JaxprEqn, operands: Operands) -> Operands:
         body = sub_jaxprs(eqn)[0] if primitive_name(eqn) in PLAIN_CALLS else None
-        is_long = body is not None and len(body.eqns) > 10 * _LONGEST_CHAIN
+        is_long = body is not None and len(body.eqns) > 2 * _LONGEST_CHAIN
         results = _in_short_chains(body, operands) if body and is_long else bind(eqn, operands)
         length = 1 + max((lengths.get(x, 0) for x in eqn.invars if isinstance(x, Var)), default=0)
         for i, var in enumerate(eqn.outvars):

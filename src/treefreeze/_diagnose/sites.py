@@ -40,6 +40,7 @@ _ANONYMOUS = ("fn_wrapped", "fn_wrapper")
 _LABEL = "treefreeze_site_"
 _JAX = str(Path(jax.__file__).parent)
 
+_ROUNDINGS = ("ceil", "floor", "round")
 # Functions of JAX's that round, with whichever primitives they do it.
 _BINNING = ("digitize", "histogram", "histogram2d", "histogramdd", "searchsorted")
 _ROUNDERS = (*_BINNING, "around", "fix", "round", "trunc")
@@ -67,11 +68,11 @@ class Site:
 
     @property
     def is_in_a_solver(self) -> bool:
-        """Whether it is in a function that a solver calls, and that has no `nan_safe` itself."""
+        """Whether it is in a function that a solver calls."""
         for eqn in itertools.filterfalse(is_repair, self.path[:-1]):
             name = primitive_name(eqn)
             if holds_a_loop(eqn) if name in {"while", *CUSTOM_CALLS} else name not in _TRANSPARENT:
-                return not any_nested([eqn], is_repair, all_jaxprs)
+                return True
         return False
 
     @property
@@ -87,7 +88,7 @@ class Site:
     def barrier(self) -> Barrier:
         """What sort of barrier it is, given that it passes no derivative."""
         eqn, name = self.path[-1], primitive_name(self.path[-1])
-        if name in ("ceil", "floor", "round") or self.locate().inside in _ROUNDERS:
+        if name in _ROUNDINGS or self.locate().inside in _ROUNDERS:
             return "rounding"
         if name == "convert_element_type":
             return "other" if aval_of(eqn.outvars[0]).dtype == jnp.bool_ else "rounding"
@@ -110,15 +111,13 @@ class Site:
 
 def rounds(closed: ClosedJaxpr) -> bool:
     """Whether the user may have rounded a float anywhere in a program."""
-    # Finding an equation's source is slow, and each function that rounds has one of these.
-    names = ("ceil", "floor", "round", "sort", "le_to", "lt_to", "convert_element_type")
-    return any(
-        Site(path).is_users_rounding
-        for path in nested(closed.eqns)
-        if primitive_name(eqn := path[-1]) in names
-        and is_inexact(eqn.invars[0])
-        and not (primitive_name(eqn) == names[-1] and is_inexact(eqn.outvars[0]))
-    )
+
+    def may_round(eqn: JaxprEqn) -> bool:  # This is quick, and finding an equation's source is not.
+        name = primitive_name(eqn)
+        leaves_floats = any(map(is_inexact, eqn.invars)) and not all(map(is_inexact, eqn.outvars))
+        return name in _ROUNDINGS or (leaves_floats and name not in primitives.COMPARISONS)
+
+    return any(may_round(path[-1]) and Site(path).is_users_rounding for path in nested(closed.eqns))
 
 
 class Labelled:
