@@ -88,6 +88,8 @@ class Site:
     def barrier(self) -> Barrier:
         """What sort of barrier it is, given that it passes no derivative."""
         eqn, name = self.path[-1], primitive_name(self.path[-1])
+        if name == "stop_gradient":
+            return "other"
         if name in _ROUNDINGS or self.locate().inside in _ROUNDERS:
             return "rounding"
         if name == "convert_element_type":
@@ -99,7 +101,7 @@ class Site:
     @functools.cached_property
     def is_users_rounding(self) -> bool:
         """Whether the user asked for a rounding, not for something like `expm` that has one."""
-        if self.barrier != "rounding":
+        if self.barrier != "rounding" or self.operation in primitives.COMPARISONS:
             return False
         files = (file for file, _ in calls(self.path)[1:])
         return all(x.startswith(_JAX) and not _ALGORITHMS.search(x, len(_JAX)) for x in files)
