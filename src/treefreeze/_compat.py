@@ -17,6 +17,8 @@ CALLBACK_LOGGER = "jax._src.callback"
 
 # Options with which XLA compiles for a CPU in half the time. Later versions abort on this one.
 QUICK_CODEGEN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Without them, JAX 0.8 can crash while it compiles a ring buffer whose algebra is not simplified.
+UNSIMPLIFIED_CODEGEN = QUICK_CODEGEN if jax.__version_info__ < (0, 10) else {}
 
 # The function inside `jax.nn.logsumexp` that has a custom derivative.
 LOGSUMEXP = "_logsumexp_impl"

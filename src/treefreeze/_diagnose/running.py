@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 from treefreeze._compat import (
     CALLBACK_LOGGER,
     QUICK_CODEGEN,
+    UNSIMPLIFIED_CODEGEN,
     ClosedJaxpr,
     primitive_name,
     while_layout,
@@ -55,7 +56,7 @@ def compiled(closed: ClosedJaxpr, *, in_a_loop: bool = False) -> ListFunction:
     # from layer to layer.
     is_solver = in_a_loop or any(map(holds_a_loop, closed.eqns))
     is_cut = not is_solver and jax.default_backend() == "cpu"
-    options = _AS_WRITTEN | QUICK_CODEGEN if is_solver else _AS_WRITTEN
+    options = _AS_WRITTEN | (QUICK_CODEGEN if is_solver else UNSIMPLIFIED_CODEGEN)
     closed = _with_bounded_loops(closed)
 
     @functools.partial(jax.jit, compiler_options=options)
