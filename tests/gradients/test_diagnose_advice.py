@@ -207,8 +207,6 @@ def test_the_advised_softening_gives_the_true_slope(code):
     fun, at, slope = SOFTENERS[code]
     (finding,) = tfz.diagnose(fun, jnp.float32(at)).findings
     assert f"`{code}`" in finding.advice
-    if not hasattr(tfz, "soften"):
-        pytest.skip("there is no soften")
     np.testing.assert_allclose(jit(eval(code, {**NAMES, "fun": fun}))(at), slope, rtol=1e-5)
 
 

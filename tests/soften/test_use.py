@@ -260,7 +260,10 @@ def test_what_stays_hard_is_logged_with_its_line_and_diagnose_names_it(operation
     assert f"`{operation}`" in message
     assert f"test_use.py:{fun.__code__.co_firstlineno}," in message
     [finding] = tfz.diagnose(tfz.soften(fun), x).findings
-    assert (finding.operation, finding.line) == (operation, fun.__code__.co_firstlineno)
+    assert finding.line == fun.__code__.co_firstlineno
+    assert (
+        "trip count" in finding.advice if operation == "while" else finding.operation == operation
+    )
 
 
 def test_a_custom_derivative_keeps_its_rule():

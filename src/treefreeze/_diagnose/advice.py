@@ -95,7 +95,8 @@ _STEP = "`jax.nn.sigmoid((x - b) / width)`"
 _BARRIERS = {
     "rounding": f"{_SOFTEN} A rounding has slope 0. To keep its exact value and pass the slope "
     "straight through, write `x + jax.lax.stop_gradient(jnp.round(x) - x)`. To index with a float "
-    "yourself, use `tfz.soft_take(array, x)`, tfz.soft_set or tfz.soft_add.",
+    "yourself, use `tfz.soft_take(array, x)`, tfz.soft_set or tfz.soft_add. If the loss is "
+    'softened already, the "treefreeze" logger says at level INFO why this stays hard.',
     "comparison": "Wrap the loss in treefreeze.soften with a threshold, as in "
     "`jax.grad(tfz.soften(fun, threshold=width))`. A comparison has slope 0, and that turns x > b "
     f"into {_STEP}. If these leaves are fixed masks, list them in frozen=.",

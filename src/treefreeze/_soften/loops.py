@@ -73,7 +73,7 @@ class _Form:
         """The hard value, and its mean or table if it has one."""
         hard = jnp.asarray(softener.hard(value))
         if self.is_averaged:
-            return [lax.stop_gradient(hard), softener.mean(value)]
+            return [hard, softener.mean(value)]
         if not self.draws:
             return [hard]
         if isinstance(value, Rounded):

@@ -62,7 +62,7 @@ def _round(softener: Softener, eqn: JaxprEqn, x: Value, kind: str | None = None)
 
 
 def _hard_results(softener: Softener, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Operand]:
-    return bind(eqn, lax.stop_gradient(list(map(softener.hard, operands))))
+    return bind(eqn, list(map(softener.hard, operands)))
 
 
 def _noisy(
@@ -177,7 +177,7 @@ def _divide(softener: Softener, eqn: JaxprEqn, *operands: Value) -> Values | Non
     quotient = jnp.divide(*LazyRun(body, arrays).values(remainder.invars))
     hard, *rest = bind(eqn, arrays)
     mask = union_of_masks(operands)
-    rounded = _noisy(softener, quotient, "floor", lax.stop_gradient(hard), mask)
+    rounded = _noisy(softener, quotient, "floor", hard, mask)
     return [rounded, *(Perturbed(x, mask) for x in rest)]
 
 
@@ -194,6 +194,7 @@ def _search(softener: Softener, eqn: JaxprEqn, edges: Value, x: Value, *sorter: 
         softener.report("stays hard with a `sorter`, or under `vmap` over bins or a later axis")
         return list(_hard_results(softener, eqn, [edges, x, *sorter]))
     [index] = bind(eqn, lax.stop_gradient([softener.array(edges), softener.array(x)]))
+    [hard] = _hard_results(softener, eqn, [edges, x])
     arrays = softener.mean(edges), softener.mean(x)
     dtype = at_least_float32(jnp.result_type(*arrays))
     points, values = (as_float(array, dtype) for array in arrays)
@@ -205,7 +206,7 @@ def _search(softener: Softener, eqn: JaxprEqn, edges: Value, x: Value, *sorter: 
     start, end, values = (jnp.where(is_known, y, z) for y, z in [(start, 0), (end, 1), (values, 0)])
     position = jnp.where(is_known, inner + (values - start) / (end - start), index + 0.5)
     mask = None if is_perturbed(edges) else union_of_masks([x])
-    return [_noisy(softener, position, "floor", index, mask, limits=(0, count))]
+    return [_noisy(softener, position, "floor", hard, mask, limits=(0, count))]
 
 
 def _is_plain_search(eqn: JaxprEqn) -> bool:
