@@ -89,7 +89,7 @@ def _cond(softener: Softener, eqn: JaxprEqn, index: Value, *operands: Value) -> 
             like = jax.ShapeDtypeStruct((), jnp.bool_)
             is_taken = softener.mean(deferred(lambda x: x == i, [index], like)) != 0
         else:
-            is_taken = index == i
+            is_taken = jnp.equal(softener.hard(index), i)
         return softener.run(silence_jaxpr(branch), [guarded(x, is_taken) for x in operands])
 
     def in_place() -> Values:
