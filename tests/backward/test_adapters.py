@@ -68,7 +68,7 @@ def test_each_use_of_a_stack_that_is_scaled_and_added_to_is_right(name):
     )
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("name", ["tied", "look-up, clipped", "cond", "scan, checkpoint"])
 def test_a_scaled_stack_is_right_to_second_order_under_vmap(name):
     def apply(w, p):
@@ -207,8 +207,8 @@ METHODS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.default_codegen
-@pytest.mark.sample("dora-equinox-checkpoint", "slice-nnx-scan")
 @pytest.mark.parametrize("loop", ["unrolled", "checkpoint", "scan"])
 @pytest.mark.parametrize("library", ["equinox", "nnx"])
 @pytest.mark.parametrize("method", METHODS)

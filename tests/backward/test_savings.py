@@ -199,6 +199,7 @@ def test_scattered_and_traced_masks_are_reported(log):
     assert "traced" in log.messages[-1]
 
 
+@pytest.mark.sample(0)
 @pytest.mark.default_codegen
 def test_the_weights_that_nnx_remat_hands_back_are_not_copied():
     keys = jax.random.split(jax.random.key(0), 24)

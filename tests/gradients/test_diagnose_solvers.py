@@ -81,6 +81,7 @@ def test_it_finds_the_leaves_that_a_residual_rounds_or_ignores():
     ]
 
 
+@pytest.mark.sample(0)
 def test_it_names_the_line_in_a_vector_field_and_its_advice_works():
     def field(t, y, p):
         return -y + jnp.where(y > p, jnp.sqrt(y - p), 0)

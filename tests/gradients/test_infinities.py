@@ -155,7 +155,7 @@ EDGES = {
 }
 
 
-@pytest.mark.sample("logcdf", "no lower edge")
+@pytest.mark.sample("logcdf")
 @pytest.mark.parametrize("name", EDGES)
 def test_an_infinite_edge_has_the_gradient_of_a_distant_one(name):
     assert_same_gradient(lambda p: EDGES[name](p, INF), lambda p: EDGES[name](p, 30), [0.3, 1.1])

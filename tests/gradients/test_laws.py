@@ -237,6 +237,7 @@ def check_curvature(program):
     return repaired.sum()
 
 
+@pytest.mark.sample(0)
 @examples(20)
 @given(scientific_programs)
 @example([("sqrt", "plain", 0), ("norms", "plain", 0), ("square", "plain", 0)])
@@ -245,6 +246,7 @@ def test_constants_lengths_overflow_and_eigenvectors_keep_the_laws(program):
     check(program)
 
 
+@pytest.mark.sample(0)
 @examples(10)
 @given(scientific_programs)
 @example([("norms", "plain", 0), ("cos", "plain", 0)])

@@ -467,6 +467,7 @@ def test_a_ragged_product_ignores_discarded_rows_and_the_experts_that_only_they_
     assert_allclose(by_expert.ravel(), [2 / 6, 0, 0], rtol=1e-6)
 
 
+@pytest.mark.sample(0)
 def test_a_ragged_product_that_is_finite_keeps_its_gradient():
     def fun(args):
         return jnp.sum(jnp.maximum(lax.ragged_dot(*args, jnp.array([1, 3, 0, 2])), 0) ** 2)

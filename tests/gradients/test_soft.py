@@ -167,6 +167,7 @@ def test_a_whole_position_too_large_for_float32_is_read_exactly():
     assert soft_take(array, 2**24 + 1, exact=True) == 1
 
 
+@pytest.mark.sample(0)
 def test_a_discarded_exact_read_keeps_no_nan_alive():
     def read(x):
         return soft_take(jnp.arange(5.0), jnp.sqrt(x), exact=True)[1]
@@ -332,7 +333,7 @@ def test_many_points_with_a_learned_width_have_the_dense_values_and_slopes():
         (1.0, {"axis": None}, r"array.ravel\(\)"),
         (1.0, {"axis": [0, 1]}, "int or a tuple"),
         (1.0, {"kernel": "cubic"}, '"gaussian" or "linear"'),
-        (1.0, {"mode": "wrap"}, '"clip" or "drop"'),
+        (1.0, {"mode": "reflect"}, '"clip" or "drop" or "wrap"'),
         (None, {}, "`index` must be a number"),
         ((1.0, [1.0, 2.0]), {}, "`axis` must be a tuple too"),
         (np.ones((2, 2)), PLANE, r"not a tuple.*tuple\(points.T\)"),
@@ -348,7 +349,7 @@ def test_bad_options_are_named(index, options, message):
         inspect.unwrap(soft_take)(IMAGE, index, **options)  # without the tests' type checker
 
 
-@pytest.mark.sample("0.75", "linear")
+@pytest.mark.sample("linear")
 @pytest.mark.parametrize("width", [0.25, 0.75, 4.0, 30.0, "linear"])
 def test_wrap_treats_the_array_as_a_circle(width):
     def by_hand(index):

@@ -141,6 +141,7 @@ def test_one_euler_step_has_the_slope_of_its_field():
     assert_allclose(quick.jit(jax.grad(nan_safe(fun)))(1.0), -0.25, rtol=1e-6)
 
 
+@pytest.mark.sample(0)
 def test_a_nan_that_stops_the_backward_loop_leaves_no_finite_wrong_gradient():
     def fun(p):
         return by_odeint(lambda y, p: p[0] * jnp.cbrt(y) ** 3 + p[1] * y, p).sum()

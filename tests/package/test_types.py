@@ -26,6 +26,7 @@ def test_a_user_project_passes_and_its_wrong_calls_are_reported():
     assert report["generalDiagnostics"] == []
 
 
+@pytest.mark.sample(0)
 @pytest.mark.skipif(
     np.lib.NumpyVersion(np.__version__) < "2.3.0",
     reason="Older NumPy leaves the type arguments of `ndarray` unknown, in JAX's `ArrayLike` too.",

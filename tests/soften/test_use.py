@@ -335,7 +335,7 @@ def test_a_while_loop_that_reads_at_a_rounded_index_has_a_gradient():
     assert_close(jax.grad(tfz.soften(fun))(2.25), TABLE[3] - TABLE[1])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("width", [None, 0.5])
 def test_many_change_points_need_no_product(width):
     def steps(cuts):

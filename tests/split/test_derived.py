@@ -158,7 +158,7 @@ def test_it_works_on_nnx_under_jit_and_vmap_and_keeps_a_numpy_leafs_dtype():
     assert_same_bits(wide, np.array([0.1, 2, np.float32(2.1)]))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_derived_elements_on_a_mesh_equal_one_device(axis_type, tmp_path):
     def make(mesh):

@@ -89,7 +89,7 @@ def test_a_model_follows_its_batch_in_one_compilation(placement, one_device):
     tfz.assert_frozen(sharded.make_model(None), trainer.model, ~trainer.selection)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 def test_two_processes_equal_one_device_and_can_save_and_restore(axes, tmp_path, one_device):
     with socket.socket() as free:

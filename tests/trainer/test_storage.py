@@ -50,6 +50,7 @@ def test_many_small_moments_share_buffers_and_read_back_as_optax_has_them():
         assert_same(actual, expected)
 
 
+@pytest.mark.sample(0)
 @pytest.mark.default_codegen
 def test_a_run_with_bundles_is_restored_and_reselected_bit_for_bit(tmp_path):
     x = jnp.arange(8.0)

@@ -102,9 +102,10 @@ class _Window:
 def weigh(weights: Array, values: Array, kinked: bool) -> Array:
     """Multiply, so that an infinity or NaN with no weight is left out as by ordinary indexing."""
     weights = weights.astype(values.dtype)
-    product = weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
+    if not kinked:
+        return weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
     # The derivative towards a NaN is not a number, even where the NaN has no weight yet.
-    return with_tangent_of(product, weights * values) if kinked else product
+    return with_tangent_of(jnp.where(weights == 0, 0, product := weights * values), product)
 
 
 def _in_batches(

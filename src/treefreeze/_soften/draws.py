@@ -132,24 +132,26 @@ class Draw:
     def is_shared_along(self, axes: Iterable[int]) -> bool:
         return not self.ids.ndim or all(self.ids.shape[axis] == 1 for axis in axes)
 
-    def offsets(self) -> Array:
+    def offsets(self) -> Any:
         """The offset of each of `ids`."""
         xp, flat = jnp if is_traced(self.ids) else np, self.ids.ravel()
         firsts = xp.array([x.first for x in self.sources])
         starts = xp.array([0, *itertools.accumulate(x.offsets.size for x in self.sources)])
         owners = xp.maximum(xp.searchsorted(firsts, flat, side="right") - 1, 0)
         places: Any = xp.where(flat == NOBODY, NOBODY, flat - firsts[owners] + starts[owners])
-        offsets = jnp.concatenate([x.offsets.ravel() for x in self.sources])
+        offsets, *more = (x.offsets for x in self.sources)
+        offsets = jnp.concatenate([x.ravel() for x in (offsets, *more)]) if more else offsets
         return _taken(offsets, places).reshape(self.ids.shape)
 
 
-def _taken(vector: Array, places: Int[Operand, " n"]) -> Array:
-    """The elements at `places`, and 0 for `NOBODY`. A slice has a much cheaper gradient."""
-    if not is_traced(places) and places[0] != NOBODY:
-        stride = int(places[1] - places[0]) if len(places) > 1 else 1
-        if stride > 0 and np.all(np.diff(places) == stride):
-            return lax.slice_in_dim(vector, int(places[0]), int(places[-1]) + 1, stride)
-    return jnp.where(places == NOBODY, 0, vector[places])
+def _taken(array: Operand, places: Int[Operand, " n"]) -> Operand:
+    """The elements at row-major `places`, and 0 for `NOBODY`. A slice has a cheaper gradient."""
+    if not is_traced(places) and places.min() != NOBODY:
+        starts, lasts = (np.unravel_index(places[i], array.shape) for i in (0, -1))
+        box = tuple(slice(start, last + 1) for start, last in zip(starts, lasts, strict=True))
+        if np.array_equal(np.arange(array.size).reshape(array.shape)[box].ravel(), places):
+            return array[box]
+    return jnp.where(places == NOBODY, 0, jnp.ravel(array)[places])
 
 
 def joint_weight(draws: Sequence[Draw], offsets: Sequence[Array], steps: Sequence[Any]) -> Any:
