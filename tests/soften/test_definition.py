@@ -80,7 +80,7 @@ ENDINGS = [
     lambda i: jnp.sin(1.5 ** (i % 9)),
     lambda i: jnp.where(i >= 2, 2 * TABLE[i - 2], 0) + TABLE[i] * (i < 2),
     lambda i: TABLE[(abs(TABLE)[i] * 4).astype(int)],
-    lambda i: TABLE[(ORDER[i] * 0.5).astype(int)],
+    lambda i: TABLE[jax.nn.relu(ORDER[i] * 0.5).astype(int)],
     lambda i: jax.nn.softmax(jnp.where(jnp.arange(3) < i, jnp.array([0.0, 0, 100]), -1e9)),
     lambda i: jnp.dot(TABLE - i, TABLE * i),
     lambda i: jnp.interp(i * 0.7, jnp.arange(11.0), TABLE),

@@ -70,9 +70,8 @@ def _gather(eqn: JaxprEqn, array: Operand, index: Operand, hard: Operand) -> Ope
     if not (fill != fill or (info and fill == (info.min or info.max))):
         return apply(eqn, [array, index], **promises)
     is_outside = apply(eqn, [jnp.zeros(jnp.shape(array), bool), hard], fill_value=True)
-    return jnp.where(
-        is_outside, np.array(fill, dtype), apply(eqn, [array, index], mode=_Mode.CLIP, **promises)
-    )
+    clipped = apply(eqn, [array, index], mode=_Mode.CLIP, **promises)
+    return jnp.where(is_outside, np.array(fill, dtype), clipped)
 
 
 def _points(index: Value, window_axes: Sequence[Any]) -> tuple[Value, list[Draw | None]]:

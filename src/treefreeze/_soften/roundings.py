@@ -17,7 +17,7 @@ from treefreeze._jaxpr import primitives
 from treefreeze._jaxpr.atoms import atom_shape, aval_of, is_inexact
 from treefreeze._jaxpr.dataflow import LazyRun
 from treefreeze._jaxpr.source import attributed, has_user_frame, locate
-from treefreeze._jaxpr.walk import any_nested, bind, function_name, sub_jaxprs
+from treefreeze._jaxpr.walk import any_nested, bind, function_name, inline_calls, sub_jaxprs
 from treefreeze._soft.indexing import is_soft_call
 from treefreeze._soften.draws import NOBODY
 from treefreeze._soften.softener import Softener, softens, union_of_masks
@@ -142,18 +142,15 @@ def _call(softener: Softener, eqn: JaxprEqn, *operands: Value) -> Values | None:
         return None
     [body] = sub_jaxprs(eqn)
     file = body.jaxpr.debug_info.func_filename
-    if not _compat.is_jax_source(file) or (
-        not softener.in_jax and any_nested(body.eqns, _is_users_call)
-    ):
+    is_users = not _compat.is_jax_source(file)
+    if is_users or (not softener.in_jax and any_nested(body.eqns, _is_users_call)):
         return softener.run(body, operands)
     name = _compat.public_name(function_name(eqn))
     if name in _FUNCTIONS and (results := _FUNCTIONS[name](softener, eqn, *operands)) is not None:
         return results
     if name == "heaviside":
         return _stay_hard(softener, eqn, operands[0])
-    is_nearest = name == "map_coordinates" and any_nested(
-        [eqn], lambda x: rounding_of(x) == "round"
-    )
+    is_nearest = name == "map_coordinates" and "round" in map(rounding_of, inline_calls(body).eqns)
     if name in _SMOOTH or not (_compat.is_array_source(file) or is_nearest):
         if any(map(is_perturbed, operands)) and not all(map(is_inexact, eqn.outvars)):
             softener.report("stays hard")
@@ -185,11 +182,7 @@ def _search(softener: Softener, eqn: JaxprEqn, edges: Value, x: Value, *sorter: 
     """`searchsorted`, as the floor of a position that grows by 1 across each bin."""
     if not (is_perturbed(x) or is_perturbed(edges)):
         is_pointwise = not (sorter or isinstance(edges, Rounded)) and _is_plain_search(eqn)
-        return (
-            softener.defer(eqn, [edges, x])
-            if is_pointwise
-            else softener.apply(eqn, [edges, x, *sorter])
-        )
+        return (softener.defer if is_pointwise else softener.apply)(eqn, [edges, x, *sorter])
     if sorter or not _is_plain_search(eqn):
         softener.report("stays hard with a `sorter`, or under `vmap` over bins or a later axis")
         return list(_hard_results(softener, eqn, [edges, x, *sorter]))

@@ -121,8 +121,9 @@ class Softener:
             return self.apply(eqn, operands) if results is None else results
 
         name, exact = eqn.primitive.name, [getattr(x, "unaveraged", None) or x for x in operands]
-        is_local = name in _ELEMENTWISE or name in REARRANGEMENTS
-        if not (is_local and any(map(operator.is_not, exact, operands)) and are_few(exact)):
+        if all(map(operator.is_, exact, operands)) or name in primitives.PLAIN_CALLS:
+            return results_for(operands)
+        if not ((name in REARRANGEMENTS or _is_elementwise(eqn)) and are_few(exact)):
             return results_for(operands)
         # A guard, as in `where(i >= 0, table[i], 0)`, must meet the read at the same neighbour.
         if name in _ELEMENTWISE and any(map(draws_of, operands)) and not adds_draws(exact):
