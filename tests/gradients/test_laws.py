@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from gradients import quick
 from hypothesis import example, given
 from hypothesis import strategies as st
