@@ -127,10 +127,10 @@ def is_jax_source(file: str | None) -> bool:
     return file is not None and Path(file).is_relative_to(Path(jax.__file__).parent)
 
 
-def is_array_source(file: str) -> bool:
+def is_array_source(file: str | None) -> bool:
     """Whether a file defines functions of `jax.numpy`, `jax.nn` or `jax.ops`."""
     folders = (Path(jax.__file__).parent / "_src" / name for name in ("numpy", "nn", "ops"))
-    return any(map(Path(file).is_relative_to, folders))
+    return file is not None and any(map(Path(file).is_relative_to, folders))
 
 
 def is_numerical_source(file: str) -> bool:

@@ -65,7 +65,7 @@ def _has_subnormals(x: np.ndarray) -> bool:
 
 
 def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
-    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    added = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
     return np.broadcast_to(np.expand_dims(x, added), shape)
 
 

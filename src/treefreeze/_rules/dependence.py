@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from treefreeze._jaxpr import primitives
-from treefreeze._jaxpr.atoms import is_inexact
+from treefreeze._jaxpr.atoms import aval_of, is_inexact
 from treefreeze._jaxpr.dataflow import LazyRun, inputs_behind
 from treefreeze._jaxpr.walk import inline_calls, trace_closure
 from treefreeze._regions.arrays import moving_tangents
@@ -67,7 +67,7 @@ class ModelFunction:
         rng = np.random.default_rng(0)
 
         def drawn(i: int) -> Array:
-            aval = self._variables[i].aval
+            aval = aval_of(self._variables[i])
             return jnp.asarray(rng.uniform(0.1, 0.9, aval.shape), aval.dtype)
 
         def first(random: set[int], is_near_start: bool) -> int | None:
@@ -97,7 +97,7 @@ class ModelFunction:
 
     def _start(self, i: int) -> Any:
         """An input as the program was traced for it: on no mesh, unless it was closed over."""
-        aval, value = self._variables[i].aval, self._starts[i]
+        aval, value = aval_of(self._variables[i]), self._starts[i]
         is_plain = is_inexact(self._variables[i]) and aval.sharding.mesh.empty
         return jnp.asarray(on_host(value), aval.dtype) if is_plain else value
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from treefreeze._compat import ClosedJaxpr, scan_layout, while_layout
-from treefreeze._jaxpr.atoms import is_among
+from treefreeze._jaxpr.atoms import atom_shape, is_among
 from treefreeze._jaxpr.dataflow import dependents, inputs_behind, reads
 from treefreeze._jaxpr.walk import (
     evaluate,
@@ -153,7 +153,7 @@ def _while(softener: Softener, eqn: JaxprEqn, *operands: Value) -> Values:
         return evaluate(condition, [*limits, *(arrays[0] for arrays in carry)])[0]
 
     limits, packed = list(map(softener.hard, tested)), _packed(softener, forms, start)
-    if condition.out_avals[0].shape:  # Under `vmap`, each example stops in its own time.
+    if atom_shape(condition.jaxpr.outvars[0]):  # Under `vmap`, each example stops in its own time.
         return _unpacked(softener, forms, _while_any(goes_on, step, packed, forms))
     return _unpacked(softener, forms, lax.while_loop(goes_on, step, packed))
 
