@@ -57,7 +57,7 @@ def test_each_way_to_write_an_adapter_has_the_dense_gradient(name):
     assert_matches_by_hand(both_ways, W, APPLIES[name])
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("name", USES)
 def test_each_use_of_a_stack_that_is_scaled_and_added_to_is_right(name):
     def apply(w, p):
@@ -207,7 +207,7 @@ METHODS = {
 }
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.default_codegen
 @pytest.mark.parametrize("loop", ["unrolled", "checkpoint", "scan"])
 @pytest.mark.parametrize("library", ["equinox", "nnx"])

@@ -582,6 +582,7 @@ def test_a_shared_variable_refuses_an_adapter_for_one_of_its_places(tmp_path):
         tfz.load_peft(write(tmp_path, factors("lm_head", 10)), Tied())
 
 
+@pytest.mark.sample(0)
 def test_neither_imports_pytorch(tmp_path):
     for name in ("torch", "peft", "transformers"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')", "utf-8")

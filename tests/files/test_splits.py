@@ -172,7 +172,7 @@ def make_trainer(scale=1.0, share=2.0):
     return tfz.Trainer(loss, make_model(), optax.adam(0.1), **options)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_checkpoint_goes_on_under_its_own_functions_only(whole, file):
     trainer, resumed = make_trainer(), make_trainer()

@@ -52,7 +52,7 @@ def least_squares(residual, p):
 
 
 # At p = 1, y - 3 + sqrt(y - p) is 0 for y = 2, where dy/dp is 1/3. The second root is y = p.
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("solve", "residual", "slope"),
     [
@@ -145,6 +145,7 @@ def test_a_singular_solve_is_blamed_and_its_error_is_shown():
     assert "raises an error" in str(report)
 
 
+@pytest.mark.sample(0)
 def test_a_loop_that_never_ends_is_reported_at_its_line():
     def fun(p):
         def step(bound, _):

@@ -200,7 +200,7 @@ def every_path(w, length):
     return logsumexp(scores.sum(1))
 
 
-@pytest.mark.sample("logsumexp-2")
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("length", [2, 5])
 @pytest.mark.parametrize("name", STEPS)
 def test_a_forward_algorithm_with_unreachable_states_is_the_sum_over_its_paths(name, length):

@@ -311,6 +311,7 @@ def test_checks_and_mutable_arrays_still_work():
     assert "too big" in checked(2 * X)[0].get()
 
 
+@pytest.mark.sample(0)
 def test_what_an_nnx_model_changes_in_itself_is_kept():
     def loss(model, x):
         return roots(model(x))

@@ -179,7 +179,7 @@ def test_a_discarded_nan_leaves_the_gradient_of_the_harmless_twin(program):
     assert_close(repaired, expected)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     "program",
     ["dot both", "cumprod", "logaddexp", "scan", "cond", "checkpoint", "solve column"],

@@ -199,7 +199,7 @@ def read_and_add(index, width, mode):
     return soft_take(IMAGE, index, **options), soft_add(IMAGE, index, ROW[:3], **options)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @MODES
 @given(COORDINATES, COORDINATES, st.sampled_from([(0.3, 0.99), (1.0, 30.0)]))
 def test_a_point_in_a_plane_has_the_product_of_two_gaussians(mode, rows, columns, width):
@@ -288,7 +288,7 @@ def test_any_dropped_index_and_width_give_finite_slopes(derivative):
 
 
 @pytest.mark.default_codegen
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("soft", "traced"), [(soft_set, False), (soft_add, True), (ignoring_value, True)]
 )

@@ -61,7 +61,7 @@ def test_optimistix_fits_the_selected_half():
     np.testing.assert_allclose(tfz.combine(solution.value, rest)["c"], [c0, 0.5, c2], atol=1e-3)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("jit", [lambda f: f, tfz.filter_jit])
 def test_a_gradient_through_a_diffrax_solve_leaves_the_frozen_rates_out(jit):
     def final_total(model):

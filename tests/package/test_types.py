@@ -20,6 +20,7 @@ def pyright(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.sample(0)
 def test_a_user_project_passes_and_its_wrong_calls_are_reported():
     report = pyright("--project", Path(__file__).with_name("user_project"))
     assert report["summary"]["filesAnalyzed"] == 1

@@ -181,7 +181,7 @@ def test_another_apply_starts_from_the_merged_leaf():
     assert (trainer.model.item(), trainer.params["gain"].item()) == (0.5, 0)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_adapters_on_a_mesh_equal_one_device(axis_type, tmp_path):
     def make(mesh):

@@ -105,7 +105,7 @@ def test_combined_and_optimistix_agree_with_lmfit(most):
         assert_agree(unravel(ours, fill=0), errors, 1e-4)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("most", [ACTIVE, INACTIVE])
 def test_derived_values_agree_with_lmfits_expressions(most):
     def peak(row, column):

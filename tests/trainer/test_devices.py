@@ -113,7 +113,7 @@ def test_two_processes_equal_one_device_and_can_save_and_restore(axes, tmp_path,
             np.testing.assert_allclose(result["table"], one_device[1]["table"], atol=1e-5)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("leaves", [1, 10], ids=["loose", "bundled"])
 def test_two_structures_of_batch_take_turns_though_one_is_on_a_mesh(leaves):
     def loss(model, x, y=0):

@@ -140,6 +140,7 @@ def test_a_low_rank_leaf_that_stops_training_keeps_its_merged_value(change):
     assert isinstance(trainer.params["b"], tfz.LowRank) == ("via" not in change)
 
 
+@pytest.mark.sample(0)
 def test_more_layers_of_a_stack_join_with_factors_of_their_own():
     def loss(stack):
         return jnp.sin(X @ stack).sum()
@@ -168,7 +169,7 @@ def test_experts_that_join_late_need_not_form_a_block():
     np.testing.assert_allclose(moved, [[0.25, 0.125], [0.125, 0.125]], rtol=1e-4)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_rules_on_a_mesh_equal_one_device(axis_type, tmp_path):
     def make(mesh):

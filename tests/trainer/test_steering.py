@@ -360,6 +360,7 @@ def test_sparse_training_compiles_once_and_keeps_the_global_count():
     assert loss.traces == 1
 
 
+@pytest.mark.sample(0)
 def test_reselect_frees_the_old_compilation():
     class Witness:
         def __call__(self, _):

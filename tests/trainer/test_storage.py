@@ -28,6 +28,7 @@ def assert_same(actual, expected):
         np.testing.assert_allclose(a, e, rtol=1e-5, atol=1e-6, strict=True)
 
 
+@pytest.mark.sample(0)
 def test_many_small_moments_share_buffers_and_read_back_as_optax_has_them():
     model, optimizer, x = make_model(), optax.adam(0.1), jnp.arange(8.0)
     trainer, state = tfz.Trainer(loss, model, optimizer), optimizer.init(model)
