@@ -29,6 +29,7 @@ from treefreeze._rules.bounded import bounded
 from treefreeze._rules.derived import derived
 from treefreeze._rules.low_rank import LowRank, low_rank
 from treefreeze._rules.mapped import mapped
+from treefreeze._rules.quantized import quantized
 from treefreeze._rules.rule import Rule
 from treefreeze._rules.tied import tied
 from treefreeze._soft.indexing import soft_add, soft_set, soft_take
@@ -101,6 +102,7 @@ __all__ = [
     "path",
     "pin",
     "plot",
+    "quantized",
     "ravel",
     "save",
     "save_peft",

@@ -55,6 +55,7 @@ SIGNATURES = {
     "path": "(*patterns, optional=False)",
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
+    "quantized": "(spec, kind='nf4')",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
     "save_peft": "(folder, params, rest, *, prefix='', embeddings=False, rename=None)",
     "save": "(file, tree, spec=is_array_like, *, metadata=None, rest=None)",

@@ -1,29 +1,20 @@
 """`combined`: a function of a model, as a function of its split."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
 
-from treefreeze._calls.tracing import ShortTraceback, trace_call
+from treefreeze._calls.tracing import ShortTraceback
 from treefreeze._calls.wrapper import Wrapper
-from treefreeze._combined.adapters import adapted_leaf
-from treefreeze._combined.composites import Composite, LazyArray, Patched, leaves_of
-from treefreeze._combined.rewriter import Rewriter
-from treefreeze._compat import trace_of
+from treefreeze._combined.staging import with_composites, with_quantized
 from treefreeze._errors import quoted
-from treefreeze._jaxpr.derivatives import find_stale_rule
-from treefreeze._jaxpr.source import blame
 from treefreeze._regions.picks import TracedPick
-from treefreeze._regions.region import Block, Points
-from treefreeze._split.layout import Layout, TrainedLeaf
+from treefreeze._regions.region import Points
 from treefreeze._split.split import Rest, combine_split, layout_of
-from treefreeze._split.values import model_leaves, trained_leaves, whole_leaf, with_derived
 from treefreeze._tree.leaves import is_staging, is_traced
 from treefreeze._types import PyTree
 
@@ -98,7 +89,8 @@ def call_combined(
         # To rewrite `fun` takes its program, and outside `jit` it may branch on values.
         if not is_staging():
             return fun(combine_split(params, rest), *args, **kwargs), {}
-        result, fallbacks = _call_staged(fun, layout, layout.arrays_of(params), args, kwargs)
+        run = functools.partial(with_composites, layout.arrays_of(params))
+        result, fallbacks = with_quantized(layout, run, fun, args, kwargs)
     picks = {layout.names[leaf.position]: leaf.pick for leaf in layout.trained}
     fallbacks = {
         name: reason
@@ -107,70 +99,6 @@ def call_combined(
     }
     log_fallbacks(fallbacks)
     return result, fallbacks
-
-
-def _call_staged(
-    fun: Callable[..., Any], layout: Layout, arrays: list[Array], args: Any, kwargs: Any
-) -> tuple[Any, dict[str, str]]:
-    """Trace `fun` on whole leaves, and run its jaxpr on composite ones."""
-    # Each composite leaf, with a function that builds it as `combine` does.
-    builders: dict[Composite, Callable[[], Any]] = {}
-
-    def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
-        name, is_derived = layout.names[leaf.position], leaf.position in derived
-        if is_derived or not (composite := _composite(rewriter, leaf, base, values, name)):
-            return whole_leaf(leaf, base, values)
-        builders[composite] = lambda: jnp.asarray(whole_leaf(leaf, base, values))
-        return composite
-
-    derived = {derivation.position for derivation in layout.derivations}
-    rewriter = Rewriter()
-    leaves = trained_leaves(layout, arrays, build)
-    if not builders:
-        return fun(
-            layout.unflatten(with_derived(layout, leaves)), *args, **kwargs
-        ), rewriter.fallbacks
-
-    def with_model(
-        wholes: list[Array], fun: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        traces.append(trace_of(wholes[0]))
-        stand_ins = dict(zip(map(id, builders), wholes, strict=True))
-        model = layout.unflatten(with_derived(layout, [stand_ins.get(id(x), x) for x in leaves]))
-        return fun(model, *args, **kwargs)
-
-    traces: list[object] = []
-    wholes = [build if isinstance(x, Patched) else x.root.read for x, build in builders.items()]
-    avals = jax.make_jaxpr(lambda: [whole() for whole in wholes])().out_avals
-    call = trace_call("combined", with_model, (fun, *args), kwargs, has_aux=False, avals=[avals])
-    if stale := find_stale_rule(call.program, traces[0]):
-        why = blame(stale, "has a rule that closes over a value computed in the function")
-        model = layout.unflatten(model_leaves(layout, arrays))
-        return fun(model, *args, **kwargs), rewriter.fallbacks | dict.fromkeys(
-            leaves_of(list(builders)), why
-        )
-    rewriter.mark_perturbed(leaves[leaf.position] for leaf in layout.trained)
-    results = rewriter.run(call.program, [*call.inputs, *builders])
-    # If nothing reads a result, then nothing is built for it once the program is compiled.
-    outputs = [
-        builders[x]() if isinstance(x, Composite) and x in builders else rewriter.array(x)
-        for x in results
-    ]
-    return call.finish(outputs), rewriter.fallbacks
-
-
-def _composite(
-    rewriter: Rewriter, leaf: TrainedLeaf, base: Any, values: Any, name: str
-) -> Composite | None:
-    """A trained leaf as a composite, given the arguments of `whole_leaf`, if it can be one."""
-    pick, form = leaf.pick, cast("Any", leaf.form)
-    is_known = isinstance(pick, Block) and all(type(x) is np.ndarray for x in jax.tree.leaves(pick))
-    if not (form.keeps_base or is_known) or not (base := jnp.asarray(base)).size:
-        return None
-    part = Block.of(base.shape, pick.axes if isinstance(pick, Block) else None)
-    if form.keeps_base:
-        return adapted_leaf(rewriter, form, base, part, values, name)
-    return Patched(LazyArray.of(base), part, (values,), frozenset({name}))
 
 
 def why_no_saving(pick: TracedPick) -> str | None:

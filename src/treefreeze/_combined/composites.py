@@ -22,18 +22,20 @@ class LazyArray:
 
     Attributes:
         read: Computes it.
-        in_loop: Whether it is a step's row of a stack. Were that kept for the backward pass, the
-            stack would be copied, so it is read again there.
+        rereads: Whether to read it again in the backward pass. To keep a step's row of a stack
+            would copy the stack, and to keep an expanded matrix would undo its quantisation.
         transposes: The array that it is a transpose of, and the permutation, if it is one.
         source: An array and a block of it, if this is known to hold those values in their order.
         is_zero: Whether it is known to be all zeros.
+        leaves: The names of the quantised leaves that it would expand.
     """
 
     read: Callable[[], Any]
-    in_loop: bool = False
+    rereads: bool = False
     transposes: "tuple[LazyArray, Sequence[Any]] | None" = None
     source: tuple[Any, Block] | None = None
     is_zero: bool = False
+    leaves: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, array: Any) -> "LazyArray":
@@ -41,7 +43,8 @@ class LazyArray:
 
     def then(self, fun: Callable[[Any], Any]) -> "LazyArray":
         """`fun(array)`, for a `fun` that keeps zeros zero."""
-        return LazyArray(lambda: fun(self.read()), self.in_loop, is_zero=self.is_zero)
+        kept: Any = {"is_zero": self.is_zero, "leaves": self.leaves}
+        return LazyArray(lambda: fun(self.read()), self.rereads, **kept)
 
     def source_of(self, part: Block) -> tuple[Any, Block] | None:
         """The `source` of a part of this array."""
@@ -56,8 +59,8 @@ class LazyArray:
         return dataclasses.replace(taken, source=self.source_of(part))
 
     def use(self, fun: Callable[[Any], Any]) -> Any:
-        """`fun(array)`, for a `fun` that is one product. In a loop, the array is not saved."""
-        if self.in_loop:
+        """`fun(array)`, for a `fun` that is one product. If it `rereads`, it is not saved."""
+        if self.rereads:
             return jax.checkpoint(lambda: fun(self.read()), prevent_cse=False)()
         return fun(self.read())
 

@@ -29,6 +29,7 @@ from treefreeze._combined.composites import (
     leaves_of,
     levels,
 )
+from treefreeze._combined.quantized import QuantizedArray
 from treefreeze._combined.rewriter import Rewriter, Rewritten, rewrites
 from treefreeze._combined.shapes import indexed
 from treefreeze._combined.skipping_dot import as_dot_general
@@ -129,7 +130,7 @@ def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritte
     return body.results(body.unflatten(arrays), operands)
 
 
-@rewrites(Composite, "cond")
+@rewrites((Composite, QuantizedArray), "cond")
 def _cond(rewriter: Rewriter, eqn: JaxprEqn, index: Value, *args: Value) -> Rewritten:
     if eqn.params.get("branches_platforms") is not None:
         return None
@@ -171,7 +172,7 @@ def _is_like_level(left: Composite, right: Composite) -> bool:
     return is_same_part and type(left) is type(right) and left.arrays == right.arrays
 
 
-@rewrites(Composite, "while")
+@rewrites((Composite, QuantizedArray), "while")
 def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     test, body, counts = while_layout(eqn)
     if atom_shape(test.jaxpr.outvars[0]):  # `vmap` has given each element a condition of its own.
@@ -196,7 +197,7 @@ def _while(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     return replaced(start, changing, lax.while_loop(goes_on, step, carry))
 
 
-@rewrites(Composite, "scan")
+@rewrites((Composite, QuantizedArray), "scan")
 def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body, length, reverse = sub_jaxprs(eqn)[0], eqn.params["length"], eqn.params["reverse"]
     if not length:
@@ -214,7 +215,8 @@ def _scan(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
         return [blocks.sharded(Block.of(t.shape), x, t) for x, t in zip(carry, types, strict=True)]
 
     def run(steps: range, carry: Operands) -> tuple[list[Any], list[Any]]:
-        readers = [_reader(rewriter, x, steps, length) for x in sequences]
+        pairs = zip(sequences, body.in_avals[len(consts) + len(start) :], strict=True)
+        readers = [_reader(rewriter, x, row_type, steps, length) for x, row_type in pairs]
         builders: list[Callable[[Any], Any]] = []
 
         def step(carry: Operands, inputs: Any) -> tuple[Operands, list[Any]]:
@@ -281,8 +283,10 @@ def _scheduled(rewriter: Rewriter, eqn: JaxprEqn, sequences: list[Any]) -> Value
     return [x.rebuilt(x.root, widened) if _layers([x]) else x for x in sequences]
 
 
-def _reader(rewriter: Rewriter, x: Value, steps: range, length: int) -> _RowSource:
+def _reader(rewriter: Rewriter, x: Value, row_type: Any, steps: range, length: int) -> _RowSource:
     """How the `steps` of a `scan` get their rows of the sequence `x`."""
+    if isinstance(x, QuantizedArray) and (length == 1 or 0 in x.axes):
+        return None, lambda index, _: x.cut({0: (index, 1)}, row_type)
     if not isinstance(x, Composite):
         array = rewriter.array(x)
         if len(steps) < length and not rewriter.is_perturbed(x):
@@ -337,7 +341,7 @@ def _row(stack: Operand, index: Operand) -> LazyArray:
     def read() -> Operand:
         return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
-    return LazyArray(read, in_loop=True)
+    return LazyArray(read, rereads=True)
 
 
 def _has_backward_callback(body: ClosedJaxpr) -> bool:

@@ -19,6 +19,7 @@ from treefreeze._combined.composites import (
     leaves_of,
 )
 from treefreeze._combined.elementwise import without_tangent_in
+from treefreeze._combined.quantized import QuantizedArray
 from treefreeze._combined.rewriter import Rewriter, Rewritten, base_of, rewrites
 from treefreeze._compat import ClosedJaxpr
 from treefreeze._jaxpr.atoms import atom_shape, is_inexact
@@ -47,11 +48,11 @@ from treefreeze._regions.region import Block
 from treefreeze._types import Operand, Operands
 
 
-@rewrites(Composite, "custom_jvp_call")
+@rewrites((Composite, QuantizedArray), "custom_jvp_call")
 def _custom_jvp(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     if is_repair(eqn):
         return _repaired(rewriter, eqn, operands)
-    if any(isinstance(x, Factored) for x in operands):
+    if any(isinstance(x, Factored | QuantizedArray) for x in operands):
         return None
     arrays, unflatten = flatten_values(operands)
     flags, path = list(map(rewriter.is_perturbed, operands)), [*rewriter.path, eqn]

@@ -96,8 +96,8 @@ def _simplified(
         if part.packed_shape == aval.shape and np.array_equal(indices, part.indices(axis)):
             taken = LazyArray.of(array).take(part).then(lambda x: x.astype(aval.dtype))
             return dataclasses.replace(taken, source=(array, part))
-    in_loop, is_zero = any(x.in_loop for x in roots), all(x.is_zero for x in roots)
-    return dataclasses.replace(joined, in_loop=in_loop, is_zero=is_zero)
+    rereads, is_zero = any(x.rereads for x in roots), all(x.is_zero for x in roots)
+    return dataclasses.replace(joined, rereads=rereads, is_zero=is_zero)
 
 
 def _factors_joined(

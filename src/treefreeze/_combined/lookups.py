@@ -28,7 +28,7 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Value, indices: Value) -> Rewr
         return None
     numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     shape, indices = atom_shape(eqn.outvars[0]), rewriter.array(indices)
-    listing, sources = _result_axes(eqn)
+    listing, sources = result_axes(eqn)
     batches = _batches(numbers)
 
     # Along an axis that each slice spans, or a batch axis, the result is cut as the operand is.
@@ -41,7 +41,7 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Value, indices: Value) -> Rewr
     gives = part.moved(shape, shared)
     old = apply(eqn, [x.base.read(), indices])
 
-    starts = _signed(blocks.take(part.moved(indices.shape, batches), indices))
+    starts = as_signed(blocks.take(part.moved(indices.shape, batches), indices))
     columns, found = list(jnp.unstack(starts, axis=-1)), []
     for i, axis in enumerate(numbers.start_index_map):
         if axis in placed and axis in part.cut_axes:
@@ -75,7 +75,7 @@ def _renumbered(
     return found, jnp.where(indices < 0, -1, jnp.where(indices > last, len(line), places))
 
 
-def _result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Axis, Axis]]:
+def result_axes(eqn: JaxprEqn) -> tuple[list[int], dict[Axis, Axis]]:
     """The axes of a gather's result that list the slices; and the operand's axis behind each."""
     numbers = eqn.params["dimension_numbers"]
     operand, result = (range(len(atom_shape(a))) for a in (eqn.invars[0], eqn.outvars[0]))
@@ -92,7 +92,7 @@ def _batches(numbers: lax.GatherDimensionNumbers) -> dict[Axis, Axis]:
     )
 
 
-def _signed(indices: Operand) -> Operand:
+def as_signed(indices: Operand) -> Operand:
     """Indices in the default integer dtype. One that does not fit stays out of range."""
     indices, dtype = jnp.asarray(indices), jnp.result_type(int)
     if jnp.iinfo(indices.dtype).max > (largest := jnp.iinfo(dtype).max):
@@ -102,7 +102,6 @@ def _signed(indices: Operand) -> Operand:
 
 @rewrites(Factored, "gather")
 def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Factored, indices: Value) -> Rewritten:
-    numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     indices = rewriter.array(indices)
     old = apply(eqn, [x.root.read(), indices])
 
@@ -113,14 +112,20 @@ def _gather_factors(rewriter: Rewriter, eqn: JaxprEqn, x: Factored, indices: Val
 
     if eqn.params["mode"] == _Mode.CLIP:
         return onto(old)
-    starts = _signed(indices)
-    lasts = np.array([x.shape[axis] - widths[axis] for axis in numbers.start_index_map])
-    inside = ((starts >= 0) & (starts <= lax.expand_dims(lasts, range(starts.ndim - 1)))).all(-1)
-    inside = lax.expand_dims(inside, numbers.offset_dims)
+    inside = is_inside(eqn, indices)
     # Out of range there is the fill value; or, for a broken promise, a value with no gradient.
     if eqn.params["mode"] == _Mode.FILL_OR_DROP:
         return jnp.where(inside, onto(jnp.where(inside, old, 0)), old)
     return jnp.where(inside, new := onto(old), lax.stop_gradient(new))
+
+
+def is_inside(eqn: JaxprEqn, indices: Operand) -> Operand:
+    """Whether each slice of a gather is in range, in a shape that broadcasts to its result."""
+    numbers, widths = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    starts, shape = as_signed(indices), atom_shape(eqn.invars[0])
+    lasts = np.array([shape[axis] - widths[axis] for axis in numbers.start_index_map])
+    inside = ((starts >= 0) & (starts <= lax.expand_dims(lasts, range(starts.ndim - 1)))).all(-1)
+    return lax.expand_dims(inside, numbers.offset_dims)
 
 
 def _gather_factor(eqn: JaxprEqn, factor: Operand, indices: Operand) -> Operand:
@@ -132,7 +137,7 @@ def _gather_factor(eqn: JaxprEqn, factor: Operand, indices: Operand) -> Operand:
         window = lax.slice(factor, [0] * factor.ndim, [len(factor), *sizes])
         implicit = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
         window = lax.squeeze(window, [axis + 1 for axis in implicit])
-        return lax.expand_dims(window, [axis + 1 for axis in _result_axes(eqn)[0]])
+        return lax.expand_dims(window, [axis + 1 for axis in result_axes(eqn)[0]])
     batches = numbers.operand_batching_dims
     lengths = [shape[a] if a in batches else n for a, n in enumerate(factor.shape[1:])]
     options = {"dimension_numbers": numbers, "slice_sizes": sizes, "mode": "clip"}
@@ -161,7 +166,7 @@ def _window(widths: Shape, starts: Sequence[Operand], x: Composite, base: Any) -
 
     arrays, hits = list(x.arrays), []
     for axis in sliding:
-        start = jnp.clip(_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
+        start = jnp.clip(as_signed(starts[axis]), 0, x.shape[axis] - widths[axis])
         window = functools.partial(lax.dynamic_slice_in_dim, slice_size=widths[axis])
         if isinstance(x, Factored):
             arrays = [

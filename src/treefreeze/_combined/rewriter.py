@@ -118,8 +118,8 @@ class Rewriter:
     def whole(
         self, eqn: JaxprEqn, value: Value, why: str = "cannot work on a part alone"
     ) -> Operand:
-        """A value as a plain array. If it was composite, record a fallback that blames `eqn`."""
-        if isinstance(value, Composite):
+        """A value as a plain array. If it stood for leaves, record a fallback that blames `eqn`."""
+        if isinstance(value, Composite | LazyArray):
             self.report(eqn, value.leaves, why)
         return self.array(value)
 
@@ -134,7 +134,8 @@ class Rewriter:
     def _step(self, eqn: JaxprEqn, operands: Values) -> list[Any]:
         name = primitive_name(eqn)
         kinds = [type(x) for x in operands if isinstance(x, Composite)]
-        kinds = kinds or [LazyArray for x in operands if isinstance(x, LazyArray)]
+        lazy = (type(x) for x in operands if isinstance(x, LazyArray))
+        kinds = kinds or sorted(lazy, key=lambda kind: kind is LazyArray)
         if own := self._attempt(eqn, operands, _RULES.get((name, type(self)))):
             results = own
         elif not kinds:

@@ -83,7 +83,7 @@ def _reshape(_: Rewriter, eqn: JaxprEqn, x: Composite) -> Rewritten:
 
 def _reshaped(aval: Any, x: Any, base: Any) -> Value | None:
     """One level in the shape of `aval`, or `None` if it would have to be whole."""
-    groups = list(_groups(x.shape, aval.shape))
+    groups = list(groups_of(x.shape, aval.shape))
     merged = _merged(x.part, [old for old, _ in groups])
     part = _unmerged(merged, aval.shape, [new for _, new in groups])
     if isinstance(x, Factored):
@@ -117,7 +117,7 @@ def _reshaped_factor(
     return jnp.broadcast_to(factor, (len(factor), *before)).reshape(len(factor), *after)
 
 
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def groups_of(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements in both shapes, ignoring length 1."""
     olds, news = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new))
     while olds:

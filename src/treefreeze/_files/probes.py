@@ -23,6 +23,7 @@ from treefreeze._jaxpr.dataflow import LazyRun, inputs_behind
 from treefreeze._jaxpr.primitives import INDEXING
 from treefreeze._jaxpr.walk import any_nested, inline_calls
 from treefreeze._regions.picks import packed_shape
+from treefreeze._rules.codes import unexpanded
 from treefreeze._rules.derived import Derivation
 from treefreeze._rules.form import Site
 from treefreeze._rules.rule import governed_by
@@ -194,7 +195,7 @@ def _has_positions(eqn: Any) -> bool:
 
 
 def _derive(layout: Layout, derivation: Derivation, draw: _Draw) -> tuple[Any, Any]:
-    outline, leaves = layout.outline, list(layout.kept)
+    outline, leaves = layout.outline, list(map(unexpanded, layout.kept))
     dtypes = {p: x.dtype for p, x in enumerate(leaves) if is_array(x) and not is_key(x)}
     dtypes |= {x.position: x.dtype for x in (*layout.trained, *layout.derivations)}
     large = [p for p in dtypes if size_of(outline.shapes[p]) > _SMALL]

@@ -28,6 +28,7 @@ from treefreeze._regions.picks import (
     within,
 )
 from treefreeze._regions.region import Block, Packed, Points, Region
+from treefreeze._rules.codes import unexpanded
 from treefreeze._rules.low_rank import LowRank
 from treefreeze._rules.rule import governed_by
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -133,7 +134,7 @@ def view_of(params: PyTree, layout: Layout | None) -> View:
             for i, parameter in enumerate(layout.parameters)
         ]
     leaves = plain_leaves(layout, arrays, merge=False)
-    leaves = [jnp.asarray(x) if type(x) is float else x for x in leaves]
+    leaves = [jnp.asarray(x) if type(x) is float else unexpanded(x) for x in leaves]
     nodes = _adapters(layout, arrays, leaves)
     plain = Outline(layout.outline.treedef.unflatten(leaves)) if nodes else None
     sizes = [len(jax.tree.leaves(nodes[p])) if p in nodes else 1 for p in range(len(leaves))]

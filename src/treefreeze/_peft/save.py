@@ -15,6 +15,7 @@ from treefreeze._peft.config import CONFIG, STAMP, stamped
 from treefreeze._peft.modules import ROOT, Rename, endings, is_inside, module_of
 from treefreeze._peft.targets import target_options
 from treefreeze._regions.region import Block, Packed
+from treefreeze._rules.codes import expanded, unexpanded
 from treefreeze._rules.low_rank import Factoring, LowRank
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._specs.resolve import resolve
@@ -127,7 +128,7 @@ class _Adapter:
         }
         firsts = [layout.outline.first(p) for p in range(len(layout.names))]
         # Enough of the model for specs, and for all that is stored whole.
-        leaves = [whole.get(first, layout.kept[first]) for first in firsts]
+        leaves = [whole.get(first, unexpanded(layout.kept[first])) for first in firsts]
         model = layout.unflatten(leaves)
         _check_is_model(model)
         picks = resolve(Outline(model), embeddings)
@@ -135,6 +136,10 @@ class _Adapter:
         positions = {name: p for p, name in enumerate(names) if name and is_numeric(leaves[p])}
         positions |= {place: positions[name] for place, name in ties.left_out(positions).items()}
         self._leaves = {name: leaves[p] for name, p in positions.items()}
+        self._codes = {name: layout.codes.get(firsts[p]) for name, p in positions.items()}
+        self._leaves |= {
+            x: self._values(x) for x in positions if ties.may_have_copies(x, positions)
+        }
         self._trained = {
             name: by_position[firsts[p]] for name, p in positions.items() if firsts[p] in values
         }
@@ -177,6 +182,9 @@ class _Adapter:
             **({"trainable_token_indices": self.tokens} if self.tokens else {}),
             **target_options(self.targets, self._modules()),
         }
+
+    def _values(self, name: str) -> Any:
+        return expanded(self._codes[name] or self._leaves[name])
 
     def _modules(self) -> set[str]:
         parts = (name.split(".") for name in self._leaves)
@@ -309,7 +317,7 @@ class _Adapter:
         inside = tuple(f"{module}." for module in self.saved)
         for name, leaf in self._leaves.items():
             if name.startswith(inside):
-                self.tensors[ROOT + name] = leaf
+                self.tensors[ROOT + name] = self._values(name)
             elif name in alone:
                 module = module_of(name)
                 self.tensors[f"{ROOT}{module}.{wrappers.get(module, '')}bias"] = leaf

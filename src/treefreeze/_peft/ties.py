@@ -39,9 +39,13 @@ def is_shared_table(name: str, names: Collection[str]) -> bool:
     return name.endswith(".weight") and bool(readers(name, names))
 
 
+def may_have_copies(name: str, names: Collection[str]) -> bool:
+    return is_head(name) or is_token_table(name) or is_shared_table(name, names)
+
+
 def copies(name: str, leaves: Mapping[str, Any]) -> list[str]:
     """The leaves that have the values of a token table or output layer, since PyTorch ties them."""
-    if not (is_head(name) or is_token_table(name) or is_shared_table(name, leaves)):
+    if not may_have_copies(name, leaves):
         return []
     shared = [table for table in leaves if is_shared_table(table, leaves)]
     groups = ([table, *readers(table, leaves)] for table in shared)

@@ -47,6 +47,7 @@ class Entry(NamedTuple):
         followers: How many are counted elsewhere, with the elements that they follow.
         rules: How it trains. Empty if no rule says.
         is_alias: Whether it is an NNX variable that was counted at an earlier place.
+        code_bytes: How many bytes its codes and scales take, if it is quantised.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Entry(NamedTuple):
     followers: int = 0
     rules: str = ""
     is_alias: bool = False
+    code_bytes: int = 0
 
 
 def entries_of(tree: PyTree, trainable: SpecLike, frozen: SpecLike, via: Via) -> list[Entry]:
@@ -100,7 +102,10 @@ def entries_of(tree: PyTree, trainable: SpecLike, frozen: SpecLike, via: Via) ->
         replaced = picked_size(shape, own.free) if own and not own.form.keeps_base else 0
         counts = count, distinct - replaced, size - distinct
         reason = " or ".join(filter(None, reasons if distinct else reasons[1:]))
-        return Entry(name, leaf, role, reason, size, pick, *counts, ", ".join(texts[position]))
+        codes = layout.codes.get(position)
+        rules = ", ".join([*texts[position], *([f"quantized({codes.kind})"] if codes else [])])
+        code_bytes = codes.nbytes if codes else 0
+        return Entry(name, leaf, role, reason, size, pick, *counts, rules, code_bytes=code_bytes)
 
     return [entry(position, role) for position, role in enumerate(outline.roles)]
 
@@ -115,7 +120,7 @@ def _rule_texts(layout: Layout) -> dict[int, list[str]]:
     """By position, each rule that governs a leaf, and where if that is not all that trains."""
     texts = collections.defaultdict(list)
     changing, shapes = layout.changing(), layout.outline.shapes
-    for rule in layout.rules:
+    for rule in (rule for rule in layout.rules if not rule._encodes):
         for position, pick in governed_by(rule, shapes).items():
             own = changing.get(position, False)
             if (pick := intersection(pick, own)) is False:

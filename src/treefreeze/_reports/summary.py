@@ -24,6 +24,7 @@ _COLUMNS: dict[str, Any] = {
     "shape": "left",
     "dtype": "left",
     "elements": "right",
+    "bytes": "right",
     "trainable": "right",
     "of total": "right",
     "via": "left",
@@ -48,8 +49,9 @@ class Summary:
     def __init__(self, rows: list[Row], remarks: list[str]) -> None:
         self.trainable: int = sum(row.trainable for row in rows)
         self.frozen: int = sum(row.frozen for row in rows)
-        has_rules = any(row.rules for row in rows)
-        self._columns = {k: side for k, side in _COLUMNS.items() if k != "via" or has_rules}
+        quantized = [entry for row in rows for entry in row.entries if entry.code_bytes]
+        shown = {"via": any(row.rules for row in rows), "bytes": bool(quantized)}
+        self._columns = {k: side for k, side in _COLUMNS.items() if shown.get(k, True)}
         cells = (_cells(row, self.trainable) for row in rows)
         self._rows = [
             ([own[heading] for heading in self._columns], bool(row.trainable))
@@ -59,6 +61,10 @@ class Summary:
         self._totals = headline(self.trainable, self.frozen) + (
             f", leaving {self.frozen:,} frozen." if self.frozen else "."
         )
+        if quantized:
+            codes = sum(entry.code_bytes for entry in quantized)
+            plain = sum(entry.size * entry.leaf.dtype.itemsize for entry in quantized)
+            self._totals += f"\nThe quantised leaves take {codes:,} bytes in place of {plain:,}."
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -114,7 +120,8 @@ def summary(
             a predicate on leaves, a boolean mask, or a `Spec` such as `path("w") & index[-8:]`.
         frozen: A spec for what to leave out of that.
         via: A `Rule`, such as `low_rank` or `tied` gives, or a list of them. A column
-            then shows each leaf's rules. Starting values are not checked, as `split` checks them.
+            then shows each leaf's rules, and with `quantized` another shows its bytes. Starting
+            values are not checked, as `split` checks them.
         max_rows: With more leaves than this, repeated layers share a row, and then whole
             subtrees do. `None` shows every leaf.
 
@@ -156,11 +163,14 @@ def _cells(row: Row, total: int) -> dict[str, str]:
         )
         if len(row.entries) > 1:
             shape = f"{len(row.entries):,} x {shape}".rstrip()
+    arrays = (entry for entry in row.entries if leaves.is_array(entry.leaf))
+    nbytes = sum(entry.code_bytes or entry.size * entry.leaf.dtype.itemsize for entry in arrays)
     return {
         "name": row.name,
         "shape": shape,
         "dtype": dtype,
         "elements": f"{row.size:,}" if row.size else "",
+        "bytes": f"{nbytes:,}" if nbytes else "",
         "trainable": f"{row.trainable:,}" if row.trainable else "-",
         "of total": percent(row.trainable, total) if row.trainable else "",
         "via": row.rules,

@@ -14,6 +14,7 @@ from treefreeze._regions.arrays import in_device_memory
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Region
 from treefreeze._rules.adapter import Adapter, AdapterRule, common_fields, over_layers, structure_of
+from treefreeze._rules.codes import expanded
 from treefreeze._rules.form import Site, definition
 from treefreeze._rules.rule import Rule, failure
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -85,7 +86,7 @@ class CustomAdapter(Adapter):
         def init(layer: Array, number: Operand) -> list[Any]:
             return jax.tree.leaves(rule._init_layer(site.name, layer, number))
 
-        layers = in_device_memory(as_strong_array(take(pick, values)))
+        layers = in_device_memory(as_strong_array(take(pick, expanded(values))))
         pairs = zip(over_layers(init, self.stacked)(layers, numbers), self.parts(site), strict=True)
         return [as_strong_array(array).astype(part.dtype) for array, part in pairs]
 

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from treefreeze._errors import quoted
 from treefreeze._regions.picks import Pick, Picks, flat_indices, union_by_leaf
+from treefreeze._rules.codes import Codes
 from treefreeze._rules.form import Form, Site
 from treefreeze._specs.reach import Reach
 from treefreeze._specs.spec import Spec
@@ -19,8 +20,8 @@ from treefreeze._types import PyTree, Shape
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rule(abc.ABC):
-    """How some elements train: what `low_rank`, `adapted`, `tied`, `derived`, `bounded` and
-    `mapped` return.
+    """How some elements train, or are kept: what `low_rank`, `adapted`, `quantized`, `tied`,
+    `derived`, `bounded` and `mapped` return.
 
     A rule selects nothing. Pass one, or a list of them, as `via=`.
     """
@@ -32,6 +33,8 @@ class Rule(abc.ABC):
     _computes: ClassVar[bool] = False
     # Whether it keeps the elements that it reaches within limits.
     _limits_values: ClassVar[bool] = False
+    # Whether it says how frozen values are kept. Such a rule is planned once the forms are known.
+    _encodes: ClassVar[bool] = False
 
     _specs: tuple[Spec, ...]
 
@@ -73,7 +76,7 @@ class Rule(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A split in the making. Each rule in turn adds to its `forms` and `derivations`.
+    """A split in the making. Each rule in turn adds to its `forms`, `derivations` and `codes`.
 
     Attributes:
         outline: The model.
@@ -87,6 +90,7 @@ class Plan:
         may_idle: Whether a rule may reach nothing that trains.
         forms: By position, each form that is not the plain one.
         derivations: What is computed from the model once the forms have made it, in order.
+        codes: By position, the abstract codes of each leaf that is to be kept as such.
     """
 
     outline: Outline
@@ -99,11 +103,12 @@ class Plan:
     may_idle: bool
     forms: dict[int, Form] = dataclasses.field(default_factory=dict)
     derivations: list[Any] = dataclasses.field(default_factory=list)
+    codes: dict[int, Codes] = dataclasses.field(default_factory=dict)
 
     def others_at(self, index: int, position: int) -> Iterator[tuple[Rule, Pick]]:
-        """Each rule but the one at `index` that governs some of a leaf, with those elements."""
+        """Each rule but the one at `index` that says how some of a leaf trains, and what of it."""
         for i, picks in enumerate(self.governed):
-            if i != index and position in picks:
+            if i != index and position in picks and not self.rules[i]._encodes:
                 yield self.rules[i], picks[position]
 
     def refuse_overlap(self, first: Rule, second: Rule, position: int, remedy: str) -> NoReturn:
@@ -122,8 +127,9 @@ def as_rules(via: Any) -> tuple[Rule, ...]:
     for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(
-                "`via` takes a rule from low_rank, adapted, tied, derived, bounded or mapped, or a "
-                f"list of them, not {rule!r}. To choose what trains, use `trainable` and `frozen`."
+                "`via` takes a rule from low_rank, adapted, quantized, tied, derived, bounded or "
+                f"mapped, or a list of them, not {rule!r}. To choose what trains, use `trainable` "
+                "and `frozen`."
             )
     return rules
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import ArrayLike
 from treefreeze._errors import listed, quoted
 from treefreeze._regions.picks import Pick, Picks, difference_by_leaf, packed_shape, union_by_leaf
 from treefreeze._regions.region import Region
+from treefreeze._rules.codes import Codes, is_codes
 from treefreeze._rules.derived import Derivation
 from treefreeze._rules.form import Form, Site
 from treefreeze._rules.rule import Rule, governed_by
@@ -108,7 +109,8 @@ class Layout:
 
     Attributes:
         outline: The model's, blank.
-        kept: The model's leaves. `None` for an alias, and for a leaf that is made anew whole.
+        kept: The model's leaves. `None` for an alias, and for a leaf that is made anew whole;
+            `Codes` for one that is quantised.
         trained: The leaves that train, in tree order and without aliases.
         derivations: The elements that are then computed from the model, in order.
         rules: The rules, resolved.
@@ -149,6 +151,24 @@ class Layout:
         """The same layout, around other frozen leaves."""
         (_, *children), static = self.tree_flatten()
         return self.tree_unflatten(static, (kept, *children))
+
+    def replacing(self, leaves: Mapping[int, Any]) -> "Layout":
+        """The same layout, with other frozen leaves at these positions."""
+        return self.keeping([leaves.get(p, x) for p, x in enumerate(self.kept)]) if leaves else self
+
+    @functools.cached_property
+    def codes(self) -> dict[int, Codes]:
+        """The quantised leaves, by position."""
+        return {position: leaf for position, leaf in enumerate(self.kept) if is_codes(leaf)}
+
+    def kept_leaves(self) -> list[tuple[int, Any]]:
+        """The first leaves of this pytree, which are those of `kept`, each with its position."""
+        return [
+            (position, leaf)
+            for position, kept in enumerate(self.kept)
+            for leaf in ((kept.codes, kept.scales) if is_codes(kept) else (kept,))
+            if leaf is not None
+        ]
 
     @functools.cached_property
     def sites(self) -> dict[int, Site]:

@@ -44,7 +44,7 @@ def plan(
     allow_empty: bool = False,
     reselecting: bool = False,
 ) -> Layout:
-    """The layout of a split.
+    """The layout of a split. Its codes are abstract until `with_codes` fills them in.
 
     `allow_empty` lets nothing train, as a report must. When `reselecting`, an adapter may reach
     nothing that trains.
@@ -67,14 +67,13 @@ def plan(
     sites = {leaf.position: leaf.site(outline, masters) for leaf in leaves} if rules else {}
     may_idle = allow_empty or reselecting
     draft = Plan(outline, rules, reaches, governed, sites, computing, ties.closure, may_idle)
-    for index, rule in enumerate(rules):
+    for index, rule in sorted(enumerate(rules), key=lambda pair: pair[1]._encodes):
         rule._plan(draft, index)
     if trainable is True and not allow_empty and any(x.keeps_base for x in draft.forms.values()):
         _warn_of_full_training(draft)
     leaves = [leaf._replace(form=draft.forms.get(leaf.position, leaf.form)) for leaf in leaves]
-    return with_limits(
-        _layout(outline, outline.blank(), leaves, draft.derivations, resolved, masters)
-    )
+    layout = _layout(outline, outline.blank(), leaves, draft.derivations, resolved, masters)
+    return with_limits(layout.replacing(draft.codes))
 
 
 def plan_picks(outline: Outline, picks: Sequence[Pick]) -> Layout:

@@ -20,7 +20,7 @@ from treefreeze._rules.rule import Via, element_name
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest, layout_of, split
-from treefreeze._split.values import model_leaves
+from treefreeze._split.values import model_leaves, without_codes
 from treefreeze._tree import leaves
 from treefreeze._tree.flatten import flatten
 from treefreeze._tree.outline import Outline, Role
@@ -61,7 +61,9 @@ class Unravel:
             )
         if fill is not None:
             _check_model_units(layout, "`fill`", layout.derivations)
-            layout = layout.keeping(_filled(layout.kept, set(self._parameters), fill))
+            layout = layout.keeping(
+                _filled(without_codes(layout).kept, set(self._parameters), fill)
+            )
         vector, arrays = as_vector(vector), []
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         for parameter, span, sharding in zip(

@@ -17,7 +17,7 @@ from treefreeze._specs.selection import Selection
 from treefreeze._split.layout import Layout
 from treefreeze._split.limits import limits_of
 from treefreeze._split.planning import plan, plan_picks
-from treefreeze._split.values import initial_arrays, plain_leaves
+from treefreeze._split.values import initial_arrays, plain_leaves, with_codes
 from treefreeze._tree.containers import register_with_flax
 from treefreeze._tree.flatten import Skeleton, flatten
 from treefreeze._tree.leaves import is_array
@@ -36,7 +36,8 @@ class Rest(SetAside):
 
     It is a pytree whose leaves are arrays and frozen parameters, and all else in it is static. So
     it passes through plain `jax.jit`. Pass it as an argument, so that nothing large is baked into
-    compiled code. It refers to the model's arrays, and copies none.
+    compiled code. It refers to the model's arrays and copies none, except that of a `quantized`
+    leaf it has only the codes and scales.
     """
 
     __module__ = "treefreeze"
@@ -83,7 +84,7 @@ class Rest(SetAside):
     def _flat(self) -> _Flat:
         leaves, treedef = flatten(self._layout)
         numbers = set(self._layout.numbers)
-        kept = [(p, leaf) for p, leaf in enumerate(self._layout.kept) if leaf is not None]
+        kept = self._layout.kept_leaves()
         traced = [i for i, (p, leaf) in enumerate(kept) if is_array(leaf) or p in numbers]
         # Of the indices and the rules, what is still in NumPy is for the compiler to see.
         traced += [i for i in range(len(kept), len(leaves)) if isinstance(leaves[i], jax.Array)]
@@ -151,6 +152,7 @@ def split(
     register_with_flax(Packed, LowRank)
     outline = Outline(model)
     layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
+    layout = with_codes(layout, outline.leaves)
     return layout.as_params(initial_arrays(layout, outline.leaves)), Rest(layout)
 
 

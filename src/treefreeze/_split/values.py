@@ -14,6 +14,7 @@ from treefreeze._regions.arrays import with_sharding
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Points, Region, put_by_gather
 from treefreeze._rules.bounded import onto_limits
+from treefreeze._rules.codes import Codes, expanded
 from treefreeze._rules.rule import first_element
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.limits import limits_in_model
@@ -28,6 +29,33 @@ def take_sharded(pick: Pick, leaf: Any) -> ArrayLike:
     if isinstance(pick, Region) and isinstance(sharding, NamedSharding):
         return jax.device_put(values, pick.packed_sharding(sharding))
     return values
+
+
+def with_codes(
+    layout: Layout, leaves: Sequence[Any], known: Mapping[int, Codes] | None = None
+) -> Layout:
+    """A planned layout, with the codes of the model's `leaves`, or those `known` to be theirs."""
+    found: dict[int, Codes] = {}
+    by_array: dict[object, Codes] = {}  # One array at two places is kept once.
+    for position, planned in layout.codes.items():
+        leaf, key = leaves[position], (id(leaves[position]), planned.kind)
+        if known and position in known and known[position].kind == planned.kind:
+            found[position] = known[position]
+        elif not isinstance(leaf, jax.ShapeDtypeStruct):
+            found[position] = by_array[key] = by_array.get(key) or planned.of(leaf)
+            is_finite = jnp.isfinite(found[position].scales).all()
+            if not (is_traced(is_finite) or is_finite):
+                raise ValueError(
+                    f"{quoted(layout.names[position])} cannot be quantised, since some of it is "
+                    "not finite in float32.\n  Replace those elements, or take it out of the spec of "
+                    "`quantized` with `-`."
+                )
+    return layout.replacing(found)
+
+
+def without_codes(layout: Layout) -> Layout:
+    """The layout with its quantised leaves expanded."""
+    return layout.replacing({position: expanded(x) for position, x in layout.codes.items()})
 
 
 def initial_arrays(
@@ -53,7 +81,7 @@ def initial_arrays(
     limits, arrays = limits_in_model(layout) if check_limits else {}, []
     for leaf in (leaf for leaf in layout.trained if leaf.free is not False):
         position, site = leaf.position, sites[leaf.position]
-        values = free.get(position, leaves[position])
+        values = free.get(position, layout.codes.get(position, leaves[position]))
         if position in limits:
             values = onto_limits(values, *limits[position], site)
         arrays += leaf.form.start(layout.rules, site, values, (known or {}).get(position, False))
@@ -170,12 +198,16 @@ def with_derived(layout: Layout, leaves: Sequence[Any]) -> list[Any]:
 
 def model_leaves(layout: Layout, arrays: Sequence[Operand]) -> list[Any]:
     """The model's leaves for the arrays of `params`."""
-    return with_derived(layout, trained_leaves(layout, arrays))
+    return with_derived(layout, trained_leaves(without_codes(layout), arrays))
 
 
 def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = True) -> list[Any]:
-    """The leaves of the model that `combine` gives. Without `merge`, adapters are left out."""
-    bases = {x.position for x in layout.trained if x.form.keeps_base and not merge}
+    """The leaves of the model that `combine` gives.
+
+    Without `merge`, adapters are left out and quantised leaves stay `Codes`.
+    """
+    bases = set() if merge else {x.position for x in layout.trained if x.form.keeps_base}
+    bases.update(() if merge else layout.codes)
 
     def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
         is_needed = leaf.position not in bases or layout.derivations
@@ -191,7 +223,9 @@ def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = Tru
         return leaf
 
     dtypes = {x.position: x.dtype for x in (*layout.trained, *layout.derivations)}
-    leaves = with_derived(layout, trained_leaves(layout, arrays, build))
+    dtypes |= {position: codes.dtype for position, codes in layout.codes.items()}
+    source = without_codes(layout) if merge or layout.derivations else layout
+    leaves = with_derived(layout, trained_leaves(source, arrays, build))
     firsts = list(map(layout.outline.first, range(len(leaves))))
     leaves = [plain(p, leaf) if p == firsts[p] else None for p, leaf in enumerate(leaves)]
     return [leaves[position] for position in firsts]

@@ -20,10 +20,17 @@ from treefreeze._optim import compat
 from treefreeze._optim.cohorts import Cohort
 from treefreeze._regions.picks import Pick, union_by_leaf
 from treefreeze._regions.region import Region
+from treefreeze._rules.codes import expanded, is_codes, unexpanded
 from treefreeze._split.layout import Layout, selection_under
 from treefreeze._split.limits import projected
 from treefreeze._split.planning import plan
-from treefreeze._split.values import initial_arrays, plain_leaves
+from treefreeze._split.values import (
+    initial_arrays,
+    plain_leaves,
+    trained_values,
+    whole_leaf,
+    with_codes,
+)
 from treefreeze._trainer import fingerprints
 from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
@@ -156,11 +163,18 @@ def writer(train_state: TrainState, whole: bool) -> Callable[[archive.File], Non
         **splits.describe_rules(layout),
         "probes": probes.record(layout),
         "omitted": omitted,
+        **({"quantized": _quantized_types(layout)} if layout.codes else {}),
     }
     parts = {name: store_region(name, region, entries) for name, region in regions.items()}
     metadata = {_RECORD: json.dumps(record), PARTS: json.dumps(parts)}
     version = 2 if held or layout.rules or not whole else 1
     return lambda file: archive.write(file, entries, metadata, version=version)
+
+
+def _quantized_types(layout: Layout) -> dict[str, str]:
+    """By file name, the dtype and shape that each quantised leaf is expanded to."""
+    names = file_names(layout.outline)
+    return {names[p]: f"{x.dtype.name}{list(x.shape)}" for p, x in layout.codes.items()}
 
 
 def _stored_separately(layout: Layout, names: list[str]) -> dict[str, int]:
@@ -178,29 +192,40 @@ def _model_entries(
     """The model's tensors, the regions of those that are parts, and checksums of the omitted."""
     layout, outline = train_state.layout, train_state.layout.outline
     keys = [name for name, _ in _named_leaves("model", outline.tree)]
-    adapted = {leaf.position for leaf in layout.trained if leaf.form.keeps_base}
+    adapted = {leaf.position: leaf for leaf in layout.trained if leaf.form.keeps_base}
     leaves = plain_leaves(layout, train_state.arrays, merge=False)
     altered = union_by_leaf(train_state.altered, layout.changing(adapted=False))
     entries, regions, omitted = {}, {}, {}
     for position, leaf in enumerate(leaves):
         first = outline.first(position)
-        key = f"base{keys[position].removeprefix('model')}" if first in adapted else keys[position]
+        base = f"base{keys[position].removeprefix('model')}"
+        if is_codes(leaf):
+            for key, array in (f"{base}.codes", leaf.codes), (f"{base}.scales", leaf.scales):
+                if whole or altered.get(first, False) is not False:
+                    entries[key] = array
+                else:
+                    omitted[key] = checksum(array, False)
+            continue
+        key = base if first in adapted else keys[position]
         pick = altered.get(first, False) if is_array(leaf) and not (whole or is_key(leaf)) else True
         if pick is not True:
-            omitted[key] = _checksum(leaf, pick)
+            omitted[key] = checksum(leaf, pick)
         if isinstance(pick, Region):
             entries[key], regions[key] = pick.take(leaf), pick.on_host()
         elif pick and is_numeric(leaf):
             entries[key] = leaf
-    if whole and adapted:
-        merged = plain_leaves(layout, train_state.arrays)
-        entries.update(
-            {keys[p]: merged[p] for p in range(len(keys)) if outline.first(p) in adapted}
-        )
+    if whole:
+        values, merged = trained_values(layout, train_state.arrays), {}
+        for p in sorted({*adapted, *layout.codes}):  # one at a time, as all may not fit the device
+            leaf = expanded(layout.kept[p])
+            leaf = whole_leaf(adapted[p], leaf, values[p]) if p in adapted else leaf
+            merged[p] = on_host(leaf).astype(layout.kept[p].dtype, copy=False)
+        firsts = enumerate(map(outline.first, range(len(keys))))
+        entries.update({keys[p]: merged[first] for p, first in firsts if first in merged})
     return entries, regions, omitted
 
 
-def _checksum(leaf: Any, stored: Pick) -> str:
+def checksum(leaf: Any, stored: Pick) -> str:
     """A CRC of the elements of a leaf that are not `stored`."""
     array = on_host(leaf)
     if isinstance(stored, Region):
@@ -224,8 +249,10 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
         regions = {name: restore_region(part, entries) for name, part in parts.items()}
         omitted, weak = dict(record.get("omitted", {})), set(record.get("weak", []))
     fingerprints.check_rules(file, record, own.layout)
+    _check_quantized(file, record, own.layout)
     saved = _Entries(file, _with_whole_leaves(file, entries, regions, omitted, current), weak)
-    outline = Outline(saved.filled("model", current))
+    kept = Outline(saved.filled("model", current), is_codes).leaves
+    outline = Outline(own.layout.unflatten(list(map(unexpanded, kept))))
     state = saved.filled("state", own.state)
     with archive.reading(file, "record of the run"):
         selected = _picks(record["selection"], outline, entries)
@@ -238,9 +265,10 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
         steps, skipped = int(record["steps"]), int(record.get("skipped", 0))
     selection = selection_under(outline, selected, own.layout.rules)
     layout = plan(outline, selection, False, own.layout.rules, masters=own.layout.masters)
+    layout = with_codes(layout, outline.leaves, {p: kept[p] for p in own.layout.codes})
     fingerprints.check_functions(file, record, layout)
     arrays = _arrays(saved, layout, outline)
-    changes = map(differing, Outline(current).leaves, outline.leaves)
+    changes = map(differing, Outline(current, is_codes).leaves, kept)
     altered = union_by_leaf(own.altered_so_far(), dict(enumerate(changes)))
     new = TrainState(own.optimizer, layout, arrays, state, None, (), altered, steps, skipped)
     new = new.restarted()
@@ -249,11 +277,26 @@ def restore(file: archive.File, own: TrainState) -> TrainState:
     return dataclasses.replace(new, opt_state=opt_state, cohorts=cohorts)
 
 
+def _check_quantized(file: archive.File, record: dict[str, Any], layout: Layout) -> None:
+    with archive.reading(file, "record of the run"):
+        saved = dict(record.get("quantized", {}))
+    for name, own in _quantized_types(layout).items():
+        if saved.get(name, own) != own:
+            raise ValueError(
+                f'In "{file}", {quoted(name)} is {saved[name]}, and this trainer\'s is {own}.\n  '
+                "Restore it into a Trainer that was made with the same kind of model."
+            )
+
+
 def _with_whole_leaves(
     file: archive.File, entries: dict[str, Any], regions: Any, omitted: Any, model: Any
 ) -> dict[str, Any]:
     """The entries, with each leaf of the unmerged model whole under `model`."""
     own, result, wrong = dict(_named_leaves("model", model)), dict(entries), []
+    nodes = Outline({"model": model}, is_codes)
+    for key, node in zip(file_names(nodes), nodes.leaves, strict=True):
+        if is_codes(node):  # Its codes are under `base`.
+            result.pop(key, None)
     for key in sorted({*entries, *omitted}):  # in the same order in every process
         group, dot, name = key.partition(".")
         target = f"model{dot}{name}"
@@ -262,7 +305,7 @@ def _with_whole_leaves(
         elif key in omitted:
             leaf, region = own.get(target), regions.get(key, False)
             fits = is_array(leaf) and not (region and misfit(entries[key], leaf, region))
-            if fits and _checksum(leaf, region) == omitted[key]:
+            if fits and checksum(leaf, region) == omitted[key]:
                 result[target] = place(entries[key], leaf, region) if region else leaf
             else:
                 wrong.append(quoted(name))

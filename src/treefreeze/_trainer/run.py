@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from treefreeze._calls.arguments import Call
 from treefreeze._errors import warn
+from treefreeze._rules.codes import unexpanded
 from treefreeze._trainer import statistics
 from treefreeze._trainer.compiled import CompiledStep
 from treefreeze._trainer.finite_check import Flags
@@ -219,6 +220,7 @@ def _frozen_statistics(now: Ready) -> statistics.Statistics:
 
 def _needs_64_bits(train_state: TrainState) -> bool:
     # A frozen array counts too, since a step reads it and `reselect` may come to train it.
-    arrays = filter(is_inexact_array, (*train_state.arrays, *train_state.layout.kept))
+    kept = map(unexpanded, train_state.layout.kept)
+    arrays = filter(is_inexact_array, (*train_state.arrays, *kept))
     wide = np.float64, np.complex128
     return any(jax.dtypes.canonicalize_dtype(array.dtype) in wide for array in arrays)

@@ -29,12 +29,13 @@ from treefreeze._regions.picks import (
     union_by_leaf,
     within,
 )
+from treefreeze._rules.codes import expanded, is_codes, unexpanded
 from treefreeze._rules.rule import Rule
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.limits import limits_of, within_limits
 from treefreeze._split.planning import plan
-from treefreeze._split.values import initial_arrays, plain_leaves
+from treefreeze._split.values import initial_arrays, plain_leaves, with_codes
 from treefreeze._trainer.placement import placed_like, snapshot
 from treefreeze._tree import containers
 from treefreeze._tree.leaves import (
@@ -101,7 +102,7 @@ class TrainState:
     def altered_outside_params(self) -> list[str]:
         """The floating leaves with changes that `params` does not hold, as after a `reselect`."""
         changed = difference_by_leaf(self.altered, self.layout.changing(adapted=False))
-        kept = self.layout.kept
+        kept = list(map(unexpanded, self.layout.kept))
         return [self.layout.names[p] for p in sorted(changed) if is_inexact_array_like(kept[p])]
 
     def annotated(self) -> AnnotatedOptState:
@@ -231,12 +232,12 @@ def reselected(
     free = {p.leaf.position: p.leaf.free for p in layout.parameters}
     staying = intersection_by_leaf(alike, free)
     held = {p.key: (p.pick, array) for p, array in zip(before.parameters, old.arrays, strict=True)}
+    layout, altered = _unmerged(old, layout, staying, outline.leaves)
     arrays = initial_arrays(layout, outline.leaves, staying)
     for i, parameter in enumerate(layout.parameters):
         if parameter.leaf.position in staying:
             pick, values = held[parameter.key]
             arrays[i] = repack(parameter.full_shape, [pick], values, [parameter.pick], arrays[i])
-    layout, altered = _unmerged(old, layout, staying, outline.leaves)
     new = dataclasses.replace(old, layout=layout, arrays=arrays, altered=altered)
     if _all_stay(before, free, staying):
         check_line_search(layout, new.opt_state)
@@ -262,20 +263,31 @@ def _identity(layout: Layout, leaf: TrainedLeaf) -> object:
 def _unmerged(
     old: TrainState, layout: Layout, staying: Picks, merged: Sequence[Any]
 ) -> tuple[Layout, Picks]:
-    """Undo the merge of the adapters that go on training, in the leaves that `layout` keeps."""
-    kept, altered = list(layout.kept), old.altered_so_far()
+    """The planned `layout` with its codes, and no merge of the adapters that go on training."""
+    kept, altered = list(merged), old.altered_so_far()
     for leaf in (leaf for leaf in old.layout.trained if leaf.form.keeps_base):
         position = leaf.position
-        base, going_on = old.layout.kept[position], staying.get(position, False)
+        base, going_on = expanded(old.layout.kept[position]), staying.get(position, False)
         stopping = difference(leaf.pick, going_on)
         # An adapter that has learnt nothing leaves even the sign of a zero as it was.
         if stopping is False or jnp.array_equal(base, merged[position], equal_nan=True):
-            kept[position] = None if kept[position] is None else base
+            kept[position] = base
             continue
+        if position in layout.codes and position in old.layout.codes:
+            raise ValueError(
+                f"The adapter of {quoted(layout.names[position])} would be merged into a leaf that "
+                "is quantised, whose rounding would undo most of what it learnt.\n  Go on training "
+                "that adapter; or pass a `via` in which the leaf is not quantised, to keep its "
+                "merged value."
+            )
         if going_on is not False:
             kept[position] = put(going_on, kept[position], take(going_on, base))
         altered[position] = union(altered.get(position, False), stopping)
-    return layout.keeping(kept), altered
+    for position, codes in old.layout.codes.items():
+        if position not in layout.codes or layout.codes[position].kind != codes.kind:
+            altered[position] = True  # It keeps a rounding that the first model did not have.
+    plain = {p: kept[p] for p, x in enumerate(layout.kept) if x is not None and not is_codes(x)}
+    return with_codes(layout.replacing(plain), kept, old.layout.codes), altered
 
 
 def with_model(old: TrainState, model: PyTree) -> TrainState:
@@ -291,6 +303,8 @@ def with_model(old: TrainState, model: PyTree) -> TrainState:
             "trainer's. Start from `trainer.model`, or make a new Trainer."
         )
     changes = list(map(differing, current, outline.leaves))
+    unchanged = {p: codes for p, codes in before.codes.items() if changes[p] is False}
+    layout = with_codes(layout, outline.leaves, unchanged)
     same = {
         position: difference(leaf.free, leaf.form.affected(site, changes[position]))
         for leaf, (position, site) in zip(layout.trained, layout.sites.items(), strict=True)
@@ -315,6 +329,8 @@ def with_model(old: TrainState, model: PyTree) -> TrainState:
 
 
 def _on_devices_of(old: Any, new: Any) -> Any:
+    if is_codes(old) and jax.tree.structure(old) == jax.tree.structure(new):
+        return jax.tree.map(_on_devices_of, old, new)
     sharding = committed_sharding(old)
     return on_devices(new, sharding) if sharding and not committed_sharding(new) else new
 
@@ -349,6 +365,9 @@ def differing(old: Any, new: Any) -> Pick:
     """The elements of two leaves of one shape whose bits differ."""
     if old is new:
         return False
+    if is_codes(old) and is_codes(new):
+        pairs = (old.codes, new.codes), (old.scales, new.scales)
+        return any(differing(*pair) is not False for pair in pairs)
     if not (is_array(old) and is_array(new)) or old.dtype != new.dtype:
         return True
     if is_key(old):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from treefreeze._errors import quoted_list, warn
+from treefreeze._rules.codes import unexpanded
 from treefreeze._split.layout import Layout
 from treefreeze._tree import containers
 from treefreeze._tree.leaves import is_inexact_array, on_host
@@ -22,7 +23,8 @@ Statistics = dict[str, tuple[str, list[Any]]]
 
 def of_frozen_layers(layout: Layout, state: PyTree) -> Statistics:
     # Only names and roles matter, so any float can stand for a leaf that trains.
-    outline = Outline(layout.unflatten([np.zeros(()) if x is None else x for x in layout.kept]))
+    leaves = [np.zeros(()) if x is None else unexpanded(x) for x in layout.kept]
+    outline = Outline(layout.unflatten(leaves))
     if state is None and not containers.nnx_objects(outline.tree):
         return {}
     picks = layout.picks()

@@ -257,8 +257,8 @@ def _projected_for_check(layout: Layout, before: Operands, after: Operands) -> O
 
 def places_of_kept(layout: Layout) -> dict[int, int]:
     """By position, the index of each of a model's kept arrays among a step's read-only ones."""
-    positions = (position for position, leaf in enumerate(layout.kept) if is_array(leaf))
-    return {position: place for place, position in enumerate(positions)}
+    positions = (position for position, leaf in layout.kept_leaves() if is_array(leaf))
+    return {p: place for place, p in enumerate(positions) if p not in layout.codes}
 
 
 def _overwritten(array: Array, change: Array | None, dtype: DTypeLike) -> Array:

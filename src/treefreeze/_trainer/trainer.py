@@ -24,7 +24,7 @@ from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.selection import Selection
 from treefreeze._split.planning import plan
 from treefreeze._split.split import Rest, altered_rest, layout_of
-from treefreeze._split.values import initial_arrays
+from treefreeze._split.values import initial_arrays, with_codes
 from treefreeze._trainer import checkpoint
 from treefreeze._trainer.fit import SpareBatch, fit
 from treefreeze._trainer.objective import Objective
@@ -118,6 +118,7 @@ class Trainer(Generic[_Model]):
         layout = plan(outline, trainable, frozen, as_rules(via), masters=masters)
         if trainable is True:
             _warn_of_collections(outline, layout.picks())
+        layout = with_codes(layout, outline.leaves)
         arrays = initial_arrays(layout, outline.leaves)
         first = TrainState(optimizer, with_snapshots(layout), arrays, state, None)
         objective = Objective(expose_self(loss), has_aux, has_state=state is not None)
@@ -131,8 +132,8 @@ class Trainer(Generic[_Model]):
     def model(self) -> _Model:
         """A plain model, as trained so far. Its wholly frozen leaves are the objects you passed.
 
-        Adapters are merged, and a partly trained array is built whole. So at every step of a
-        large model, use `params` or `evaluate` instead.
+        Adapters are merged, quantised leaves are expanded, and a partly trained array is built
+        whole. So at every step of a large model, use `params` or `evaluate` instead.
         """
         with self._run.locked():
             now = self._run.finished()
