@@ -21,6 +21,7 @@ from treefreeze._optim.filter_optimizer import filter_optimizer
 from treefreeze._optim.groups import groups
 from treefreeze._peft.load import load_peft
 from treefreeze._peft.save import save_peft
+from treefreeze._precompute.precompute import Precomputed, precompute
 from treefreeze._regions.region import Packed
 from treefreeze._reports.plot import plot
 from treefreeze._reports.summary import Summary, summary
@@ -57,6 +58,7 @@ __all__ = [
     "Finding",
     "LowRank",
     "Packed",
+    "Precomputed",
     "Rest",
     "Rule",
     "Selection",
@@ -102,6 +104,7 @@ __all__ = [
     "path",
     "pin",
     "plot",
+    "precompute",
     "quantized",
     "ravel",
     "save",

@@ -55,6 +55,7 @@ SIGNATURES = {
     "path": "(*patterns, optional=False)",
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
+    "precompute": "(fun, params, rest, /, *args, **kwargs)",
     "quantized": "(spec, kind='nf4')",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
     "save_peft": "(folder, params, rest, *, prefix='', embeddings=False, rename=None)",
@@ -73,6 +74,7 @@ SIGNATURES = {
     "stop_gradient": "(tree, spec=True)",
     "summary": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "Trainer.step": "(self, /, *args, **kwargs)",
+    "Trainer.precompute": "(self, /, *args, **kwargs)",
     "Trainer.lower": "(self, /, *args, **kwargs)",
     "Trainer.fit": "(self, batches=None, steps=None, progress=True, callback=None, every=1)",
     "Trainer.evaluate": "(self, fun, /, *args, **kwargs)",
@@ -88,6 +90,7 @@ SIGNATURES = {
 VALUES = {
     "Diagnosis",
     "Finding",
+    "Precomputed",
     "Rest",
     "Rule",
     "Selection",

@@ -26,6 +26,7 @@ LAYERS = [
     "_nan_safe",
     "_combined",
     "_filters",
+    "_precompute",
     "_diagnose",
     "_soft",
     "_soften",
@@ -74,7 +75,10 @@ def test_no_modules_import_each_other_in_a_cycle():
 @pytest.mark.parametrize(
     ("module", "allowed"),
     [
-        ("jax.extend", {"_compat", "_jaxpr", "_nan_safe", "_combined", "_diagnose", "_soften"}),
+        (
+            "jax.extend",
+            {"_compat", "_jaxpr", "_nan_safe", "_combined", "_precompute", "_diagnose", "_soften"},
+        ),
         ("equinox", {"_tree"}),
         ("flax", set()),
     ],

@@ -1,9 +1,10 @@
 """`combined`: a function of a model, as a function of its split."""
 
+import abc
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from treefreeze._combined.staging import with_composites, with_quantized
 from treefreeze._errors import quoted
 from treefreeze._regions.picks import TracedPick
 from treefreeze._regions.region import Points
+from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest, combine_split, layout_of
 from treefreeze._tree.leaves import is_staging, is_traced
 from treefreeze._types import PyTree
@@ -42,7 +44,8 @@ def combined(
             be anything.
 
     Returns:
-        A function of `params`, `rest`, and then the other arguments of `fun`.
+        A function of `params`, `rest`, and then the other arguments of `fun`, or a `Precomputed`
+        in their place.
 
     Examples:
         >>> def loss(model, tokens):
@@ -80,17 +83,33 @@ class Combined(Wrapper):
             return call_combined(self.__wrapped__, params, rest, args, kwargs)[0]
 
 
+class StandIn(abc.ABC):
+    """The last argument of a call, which makes that call itself. `Precomputed` is one."""
+
+    @abc.abstractmethod
+    def _call(self, fun: Any, params: PyTree, rest: Rest, leading: Sequence[Any]) -> Any:
+        """What `call_combined` returns, where these other arguments come with it."""
+
+
 def call_combined(
     fun: Callable[..., Any], params: PyTree, rest: Rest, args: Any, kwargs: Any
 ) -> tuple[Any, dict[str, str]]:
     """The result of `combined(fun)`, and the reason for each leaf that had to be built whole."""
     layout = layout_of(rest)
     with ShortTraceback():
+        given = [*args, *kwargs.values()]
+        if stand_in := next((x for x in given if isinstance(x, StandIn)), None):
+            return stand_in._call(fun, params, rest, [x for x in given if x is not stand_in])
         # To rewrite `fun` takes its program, and outside `jit` it may branch on values.
         if not is_staging():
             return fun(combine_split(params, rest), *args, **kwargs), {}
         run = functools.partial(with_composites, layout.arrays_of(params))
         result, fallbacks = with_quantized(layout, run, fun, args, kwargs)
+    return result, reported(layout, fallbacks)
+
+
+def reported(layout: Layout, fallbacks: Mapping[str, str]) -> dict[str, str]:
+    """Log why leaves are built whole, by a rewrite or by their selection, and return that."""
     picks = {layout.names[leaf.position]: leaf.pick for leaf in layout.trained}
     fallbacks = {
         name: reason
@@ -98,7 +117,7 @@ def call_combined(
         if (reason := fallbacks.get(name) or why_no_saving(picks[name]))
     }
     log_fallbacks(fallbacks)
-    return result, fallbacks
+    return fallbacks
 
 
 def why_no_saving(pick: TracedPick) -> str | None:

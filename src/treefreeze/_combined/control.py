@@ -125,9 +125,13 @@ class TracedBody:
 @rewrites((Composite, LazyArray), "remat2")
 def _checkpoint(rewriter: Rewriter, eqn: JaxprEqn, *operands: Value) -> Rewritten:
     body = TracedBody(rewriter, eqn, sub_jaxprs(eqn)[0], operands)
+    return body.results(body.unflatten(checkpoint_like(eqn, body.closed, body.args)), operands)
+
+
+def checkpoint_like(eqn: JaxprEqn, body: ClosedJaxpr, args: Operands) -> Operands:
+    """Run another body under a `checkpoint` like this one."""
     changes = {"prevent_cse": prevents_cse(eqn), "policy": as_dot_general(params_of(eqn)["policy"])}
-    arrays = apply(eqn, body.args, jaxpr=body.closed.jaxpr, **changes)
-    return body.results(body.unflatten(arrays), operands)
+    return list(apply(eqn, args, jaxpr=body.jaxpr, **changes))
 
 
 @rewrites((Composite, QuantizedArray), "cond")

@@ -64,6 +64,14 @@ FACTORISATIONS = _names("cholesky eig eigh lu qr svd")
 # Have a derivative that computes the results in its own way, which may round differently.
 REDERIVED = _names("custom_jvp_call custom_vjp_call eig eigh svd")
 
+# Combine the elements along some axes.
+REDUCTIONS = _names("""
+    argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_sum reduce_window_sum
+""")
+
+# Make random bits or keys from a key.
+RANDOM = _names("random_bits random_fold_in random_seed random_split random_unwrap random_wrap")
+
 CONTRACTIONS = _names("conv_general_dilated dot_general")
 
 ROUTING = IDENTITIES | REARRANGEMENTS | INDEXING

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from treefreeze._jaxpr.derivatives import with_tangent_of
 from treefreeze._tree.leaves import is_traced, on_devices
-from treefreeze._types import Operand
+from treefreeze._types import Operand, PyTree
 
 _Space = jax.memory.Space
 
@@ -97,6 +97,12 @@ def mesh_sharding(array: object) -> Any:
     if is_traced(array):
         return sharding if any(sharding.spec) else None
     return None if sharding.mesh.empty else array.sharding
+
+
+def mesh_of_traced(tree: PyTree) -> AbstractMesh:
+    """The mesh that any of these tracers is on; or else the current one."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def with_sharding(array: Operand, sharding: NamedSharding | None) -> Operand:

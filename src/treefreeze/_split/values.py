@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike
 
+from treefreeze._errors import quoted
 from treefreeze._regions.arrays import with_sharding
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Points, Region, put_by_gather
@@ -47,8 +48,8 @@ def with_codes(
             if not (is_traced(is_finite) or is_finite):
                 raise ValueError(
                     f"{quoted(layout.names[position])} cannot be quantised, since some of it is "
-                    "not finite in float32.\n  Replace those elements, or take it out of the spec of "
-                    "`quantized` with `-`."
+                    "not finite in float32.\n  Replace those elements, or take it out of the spec "
+                    "of `quantized` with `-`."
                 )
     return layout.replacing(found)
 

@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.typing import DTypeLike
 
 from treefreeze._errors import listed, quoted, quoted_list
@@ -32,6 +30,7 @@ from treefreeze._split.values import (
     with_codes,
 )
 from treefreeze._trainer import fingerprints
+from treefreeze._trainer.fingerprints import checksum
 from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
     committed_sharding,
@@ -223,15 +222,6 @@ def _model_entries(
         firsts = enumerate(map(outline.first, range(len(keys))))
         entries.update({keys[p]: merged[first] for p, first in firsts if first in merged})
     return entries, regions, omitted
-
-
-def checksum(leaf: Any, stored: Pick) -> str:
-    """A CRC of the elements of a leaf that are not `stored`."""
-    array = on_host(leaf)
-    if isinstance(stored, Region):
-        array = stored.put(array, np.zeros(stored.packed_shape, array.dtype))
-    crc = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
-    return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc):08x}"
 
 
 def restore(file: archive.File, own: TrainState) -> TrainState:

@@ -1,18 +1,33 @@
-"""Telling whether a checkpoint was written under the same optimiser and rules.
+"""Telling whether a checkpoint was written under the same optimiser, rules and frozen values.
 
-Both are functions, which a file cannot hold. So it holds a description of each to compare.
+A file cannot hold functions, and may leave values out. So it holds a description to compare.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from treefreeze._errors import listed, quoted
 from treefreeze._files import archive, splits
 from treefreeze._files.filling import does_not_fit
 from treefreeze._optim.compat import Transformation, describe_optimizer
+from treefreeze._regions.picks import Pick
+from treefreeze._regions.region import Region
 from treefreeze._split.layout import Layout
 from treefreeze._split.values import misfit_of_maps
+from treefreeze._tree.leaves import on_host
 from treefreeze._types import Operand, PyTree
+
+
+def checksum(leaf: Any, stored: Pick) -> str:
+    """A CRC of the elements of a leaf that are not `stored`."""
+    array = on_host(leaf)
+    if isinstance(stored, Region):
+        array = stored.put(array, np.zeros(stored.packed_shape, array.dtype))
+    crc = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
+    return f"{zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc):08x}"
 
 
 def check_optimizer(

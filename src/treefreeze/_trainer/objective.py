@@ -5,18 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 from jaxtyping import Array
 
 from treefreeze._calls.arguments import Call
 from treefreeze._calls.tracing import value_and_aux
-from treefreeze._errors import quoted, quoted_list
+from treefreeze._errors import quoted
+from treefreeze._precompute.precompute import Precomputed
 from treefreeze._regions.picks import take
 from treefreeze._split.layout import Layout
-from treefreeze._trainer.state import in_nnx_objects
-from treefreeze._tree import containers
-from treefreeze._tree.leaves import as_strong_array, describe, is_array, is_numeric, shape_of
-from treefreeze._tree.outline import Outline, Role
+from treefreeze._split.mutation import Changes, watch
+from treefreeze._split.split import Rest, layout_of
+from treefreeze._tree.leaves import as_strong_array, describe, is_numeric, shape_of
+from treefreeze._tree.outline import Outline
 from treefreeze._types import PyTree
 
 
@@ -48,30 +48,41 @@ class Objective:
     @functools.cached_property
     def of_batch(self) -> Callable[..., Any]:
         """A stand-in with the signature of `Trainer.step`, from which its arguments get names."""
-        leading = (None, None) if self.has_state else (None,)
-        function: Any = functools.partial(self.loss, *leading)
+        function: Any = functools.partial(self.loss, None, *self.leading(None))
         function.__name__ = "Trainer.step"
         return function
 
     def __call__(self, model: PyTree, layout: Layout, state: PyTree, call: Call) -> LossResult:
         args, kwargs = call
-        before = Outline(model) if containers.nnx_objects(model) else None
-        carried = _carried(layout, before) if before else []
-        old_state = Outline(state)
-        old_state.names  # noqa: B018 - Equinox invalidates a State that is used, so walk it first
-        batch = jax.tree.leaves(containers.nnx_objects(call))
-        leading = (model, state) if self.has_state else (model,)
-        result = self.loss(*leading, *args, **kwargs)
-        if list(map(id, batch)) != list(map(id, jax.tree.leaves(containers.nnx_objects(call)))):
-            raise ValueError(
-                "The loss changed an NNX object among the arguments of `step`, and that change "
-                "would be lost. Keep the object in the model, or pass it as `state`."
-            )
+        changes, old_state = watch(layout, model, call), _walked(state)
+        result = self.loss(model, *self.leading(state), *args, **kwargs)
+        return self._collected(layout, old_state, result, changes())
+
+    def resume(
+        self, cached: Precomputed, params: PyTree, rest: Rest, state: PyTree
+    ) -> tuple[LossResult, dict[str, str]]:
+        """What a call on the batch of `cached` gives, and why leaves were built whole."""
+        old_state, leading = _walked(state), self.leading(state)
+        (result, changes), fallbacks = cached._resume(self.loss, params, rest, leading)
+        return self._collected(layout_of(rest), old_state, result, changes), fallbacks
+
+    def leading(self, state: PyTree) -> tuple[PyTree, ...]:
+        """The arguments between the model and the batch."""
+        return (state,) if self.has_state else ()
+
+    def _collected(
+        self, layout: Layout, old_state: Outline, result: Any, changes: Changes
+    ) -> LossResult:
+        if changes.problem:
+            raise ValueError(changes.problem)
         value, aux, new_state = self._unpack(result)
         if shape_of(value) != ():
             hint = " If it returns (value, aux), pass has_aux=True." if type(value) is tuple else ""
             raise TypeError(f"The loss must be a scalar, not {describe(value)}.{hint}")
-        changed = _changes(layout, before.leaves, Outline(model), carried) if before else {}
+        picks = {leaf.position: leaf.pick for leaf in layout.trained}
+        changed = {
+            p: as_strong_array(take(picks.get(p, True), x)) for p, x in changes.leaves.items()
+        }
         return LossResult(value, aux, _next_state(old_state, new_state), changed)
 
     def _unpack(self, result: Any) -> tuple[Any, PyTree, PyTree]:
@@ -84,6 +95,12 @@ class Objective:
         value, rest = value_and_aux(result, expected)
         state, aux = value_and_aux(rest, expected)
         return value, aux, state
+
+
+def _walked(state: PyTree) -> Outline:
+    outline = Outline(state)
+    outline.names  # noqa: B018 - Equinox invalidates a State that is used, so walk it first
+    return outline
 
 
 def _next_state(old: Outline, state: PyTree) -> list[Array]:
@@ -99,37 +116,3 @@ def _next_state(old: Outline, state: PyTree) -> list[Array]:
         if is_numeric(was):
             arrays.append(as_strong_array(now))
     return arrays
-
-
-def _carried(layout: Layout, model: Outline) -> list[int]:
-    """The positions of the leaves whose changes by the model are kept for the next step.
-
-    Layers such as `nnx.WeightNorm` overwrite a parameter as they run. That is kept only if the
-    parameter trains directly, under no rule.
-    """
-    found = model.roles
-    plain = {x.position for x in layout.trained if not (x.form.kind or x.sources)}
-    positions = in_nnx_objects(model) - layout.outline.aliases.keys()
-    return sorted(p for p in positions if p in plain or found[p] is not Role.PARAMETER)
-
-
-def _changes(
-    layout: Layout, before: list[Array], after: Outline, carried: list[int]
-) -> dict[int, Array]:
-    if after.names != layout.names:
-        odd = sorted(set(after.names) ^ set(layout.names))
-        raise ValueError(
-            f"The loss added or removed {quoted_list(odd)} in the model, whose "
-            "structure must stay the same. Take what a layer sows out with nnx.pop, and return it "
-            "as aux."
-        )
-    changed = {p: after.leaves[p] for p in carried if after.leaves[p] is not before[p]}
-    for position, leaf in changed.items():
-        if not is_array(before[position]) or shape_of(leaf) != shape_of(before[position]):
-            raise ValueError(
-                f"The loss changed {quoted(after.names[position])} from "
-                f"{describe(before[position])} to {describe(leaf)}. To be carried from step to "
-                "step, it must be an array that keeps its shape."
-            )
-    picks = {leaf.position: leaf.pick for leaf in layout.trained}
-    return {p: as_strong_array(take(picks.get(p, True), leaf)) for p, leaf in changed.items()}

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
 from treefreeze._compat import single_device_sharding
@@ -22,7 +22,7 @@ from treefreeze._tree.leaves import (
     is_too_wide,
     on_devices,
 )
-from treefreeze._types import Operand, PyTree
+from treefreeze._types import Operand
 
 
 def home_of(arrays: Iterable[Any], so_far: Sharding | None = None) -> Sharding | None:
@@ -34,12 +34,6 @@ def home_of(arrays: Iterable[Any], so_far: Sharding | None = None) -> Sharding |
             return NamedSharding(mesh, PartitionSpec())
     # The device's own memory, even if that array is offloaded to the host's.
     return single_device_sharding(min(shardings[0].device_set, key=str)) if shardings else None
-
-
-def mesh_of_traced(tree: PyTree) -> AbstractMesh:
-    """The mesh that any of these tracers is on; or else the current one."""
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
-    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def placed(array: Operand, home: Sharding | None) -> Array:

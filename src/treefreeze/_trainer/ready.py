@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from treefreeze._calls.arguments import Call
 from treefreeze._filters.jit_cache import Programs
+from treefreeze._precompute.precompute import precomputed_in
 from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest
 from treefreeze._split.values import plain_leaves
@@ -37,6 +38,7 @@ class Setup:
         bundling: How the arrays are stored.
         anchors: The bundling's own, on the device.
         programs: One for each structure of batch.
+        resumptions: One for each structure of `Precomputed`, which has no numbers to `trace`.
     """
 
     step: Step
@@ -45,11 +47,13 @@ class Setup:
     bundling: Bundling
     anchors: list[Array] = dataclasses.field(compare=False)
     programs: Programs[CompiledStep] = dataclasses.field(compare=False)
+    resumptions: Programs[CompiledStep] = dataclasses.field(compare=False)
 
     def program_for(self, call: Call) -> tuple[CompiledStep, Sequence[Operand]]:
         """The program for the arguments of a step, and the arrays among them."""
         build = functools.partial(CompiledStep, self.step, self.home, self.shardings)
-        return self.programs.find(self.step.options.objective.of_batch, call, build)[:2]
+        programs = self.resumptions if precomputed_in(call) else self.programs
+        return programs.find(self.step.options.objective.of_batch, call, build)[:2]
 
 
 class Buffers:
@@ -120,7 +124,9 @@ class Ready(NamedTuple):
         shardings = [x.sharding for x in arrays] if isinstance(home, NamedSharding) else None
         bundling = bundling_for(arrays, step.checks, allowed=shardings is None)
         anchors = [count_at(anchor, home) for anchor in bundling.anchors]
-        setup = Setup(step, home, shardings, bundling, anchors, Programs(options.trace))
+        setup = Setup(
+            step, home, shardings, bundling, anchors, Programs(options.trace), Programs(None)
+        )
         if before and not recompile and setup == before.setup:
             setup = before.setup
         buffers = Buffers(setup, bundling.store_on_host(arrays))

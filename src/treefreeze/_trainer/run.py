@@ -8,20 +8,24 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from treefreeze._calls.arguments import Call
+from treefreeze._calls.arguments import Call, traced_numbers
 from treefreeze._errors import warn
+from treefreeze._precompute.precompute import Precomputed, precompute_call, precomputed_in
 from treefreeze._rules.codes import unexpanded
 from treefreeze._trainer import statistics
 from treefreeze._trainer.compiled import CompiledStep
 from treefreeze._trainer.finite_check import Flags
 from treefreeze._trainer.interrupts import HeldSignals
-from treefreeze._trainer.ready import STATE, Ready
+from treefreeze._trainer.ready import PARAMS, STATE, Ready
+from treefreeze._trainer.stamps import Stamps
 from treefreeze._trainer.state import TrainState
 from treefreeze._trainer.step import Options
-from treefreeze._tree.leaves import is_inexact_array, is_staging, is_traced
+from treefreeze._tree.flatten import flatten, replaced
+from treefreeze._tree.leaves import is_array, is_inexact_array, is_staging, is_traced
 from treefreeze._types import Operands
 
 _TRACED = "Trainer.step compiles itself and keeps state, so call it outside `jit` and `vmap`."
@@ -72,6 +76,7 @@ class Run:
         self._precision: Callable[[], Any] = contextlib.nullcontext
         if _needs_64_bits(train_state):
             self._precision = functools.partial(jax.enable_x64, True)
+        self.stamps = Stamps()
         self._drifting_layers: set[str] = set()
         self._now: Ready | Busy | Lost = Ready.of(options, train_state)
 
@@ -118,6 +123,8 @@ class Run:
         with HeldSignals(), self.locked():
             now = self.finished()
             self._now = Ready.of(self.options, change(now.train_state()), now, recompile=recompile)
+            if recompile:
+                self.stamps.statics = object()
 
     def restore(self, read: Callable[[TrainState], TrainState]) -> None:
         """`change`, which also revives a lost run. That one offers `read` zeros for its values."""
@@ -133,9 +140,23 @@ class Run:
     def lower(self, call: Call) -> jax.stages.Lowered:
         with self.locked():
             with HeldSignals():
-                now, program, batch = _prepared(self.ready(), call)
+                now, program, batch = self._prepared(self.ready(), call)
                 self._now = now
             return program.once.lower(*now.arguments(), batch)
+
+    def precompute(self, call: Call) -> Precomputed:
+        objective, (leaves, treedef) = self.options.objective, flatten(call)
+        if self.options.trace is not None:
+            numbers = traced_numbers(objective.of_batch, call, self.options.trace)
+            leaves = replaced(leaves, numbers, [jnp.asarray(leaves[i]) for i in numbers])
+        with self.locked():
+            with HeldSignals():
+                self._now = now = self.ready().moved_for(list(filter(is_array, leaves)))
+            leading = objective.leading(now.setup.step.state(now.peek(STATE)))
+            split = now.layout.as_params(now.peek(PARAMS)), now.placed_rest()
+            call = treedef.unflatten(leaves)
+            cached = precompute_call(objective.loss, *split, leading, call, self.stamps.statics)
+            return cached._stamped(self.stamps.of(now.layout, cached._origin.changing))
 
     def step(self, call: Call, count: int | None = None) -> Taken:
         """Take one step, without waiting for the device; or up to `count` on no data, and wait."""
@@ -143,7 +164,7 @@ class Run:
             now = self.ready()
             try:
                 self._now = Busy(now)
-                now, program, batch = _prepared(now, call)
+                now, program, batch = self._prepared(now, call)
                 watched = {} if program.has_run else _frozen_statistics(now)
                 has_data = bool(call[0] or call[1])
                 now, taken = _stepped(now, program, batch if has_data else None, count)
@@ -159,6 +180,19 @@ class Run:
             else:
                 self._read_flags(now, wait=False)
             return taken
+
+    def _prepared(self, now: Ready, call: Call) -> tuple[Ready, CompiledStep, Operands]:
+        """The run, moved to the devices of the batch if need be; its program; and the batch."""
+        if cached := precomputed_in(call):
+            call = (self.stamps.checked(now.layout, self.options.objective.loss, cached),), {}
+        program, batch = now.setup.program_for(call)
+        is_new = not program.has_run
+        if (is_new or now.buffers.shared) and (is_staging() or any(map(is_traced, batch))):
+            raise TypeError(_TRACED)  # The run must not keep tracers.
+        if (is_new or now.may_move_for(batch)) and (moved := now.moved_for(batch)) is not now:
+            now, (program, batch) = moved, moved.setup.program_for(call)
+        # JAX may read a NumPy array after the step has returned, when a loader is refilling it.
+        return now, program, [x.copy() if isinstance(x, np.ndarray) else x for x in batch]
 
     def _read_flags(self, now: Ready, *, wait: bool) -> None:
         """Count the refused steps among those that have finished, and warn of the first."""
@@ -178,18 +212,6 @@ class Run:
         if isinstance(error, Exception):
             raise RuntimeError(f"{error}\n\n{_LOST}") from error
         raise error
-
-
-def _prepared(now: Ready, call: Call) -> tuple[Ready, CompiledStep, Operands]:
-    """The run, moved to the devices of the batch if need be; its program; and the batch."""
-    program, batch = now.setup.program_for(call)
-    is_new = not program.has_run
-    if (is_new or now.buffers.shared) and (is_staging() or any(map(is_traced, batch))):
-        raise TypeError(_TRACED)  # The run must not keep tracers.
-    if (is_new or now.may_move_for(batch)) and (moved := now.moved_for(batch)) is not now:
-        now, (program, batch) = moved, moved.setup.program_for(call)
-    # JAX may read a NumPy array after the step has returned, when a loader is refilling it.
-    return now, program, [x.copy() if isinstance(x, np.ndarray) else x for x in batch]
 
 
 def _stepped(

@@ -34,6 +34,7 @@ from treefreeze._rules.rule import Rule
 from treefreeze._specs.coerce import SpecLike
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.limits import limits_of, within_limits
+from treefreeze._split.mutation import in_nnx_objects
 from treefreeze._split.planning import plan
 from treefreeze._split.values import initial_arrays, plain_leaves, with_codes
 from treefreeze._trainer.placement import placed_like, snapshot
@@ -129,12 +130,6 @@ def outline_to_train(model: PyTree) -> Outline:
         if found[position] is Role.STATE and is_numeric(leaves[position]):
             leaves[position] = as_strong_array(leaves[position])
     return Outline(outline.unflatten(leaves))
-
-
-def in_nnx_objects(outline: Outline) -> set[int]:
-    """The positions of the leaves that model code may replace in place."""
-    objects = (node for node in outline.root.walk() if containers.is_nnx_object(node.value))
-    return {position for node in objects for position in node.positions}
 
 
 def check_line_search(layout: Layout, opt_state: PyTree) -> None:
@@ -365,8 +360,8 @@ def differing(old: Any, new: Any) -> Pick:
     """The elements of two leaves of one shape whose bits differ."""
     if old is new:
         return False
-    if is_codes(old) and is_codes(new):
-        pairs = (old.codes, new.codes), (old.scales, new.scales)
+    if all(map(is_codes, (old, new))):
+        pairs = zip(*map(jax.tree.leaves, (old, new)), strict=True)
         return any(differing(*pair) is not False for pair in pairs)
     if not (is_array(old) and is_array(new)) or old.dtype != new.dtype:
         return True

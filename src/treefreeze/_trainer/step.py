@@ -19,6 +19,7 @@ from treefreeze._filters.updates import apply_updates
 from treefreeze._optim import compat
 from treefreeze._optim.cohorts import Cohort, encode_cohorts, update_by_cohort
 from treefreeze._optim.slots import Slot, SlotKind, slots_of
+from treefreeze._precompute.precompute import precomputed_in
 from treefreeze._regions.arrays import sharded_like
 from treefreeze._regions.picks import fingerprint
 from treefreeze._specs.spec import Spec
@@ -152,7 +153,10 @@ class Step:
 
         def evaluate(params: PyTree) -> tuple[Array, Any]:
             params = layout.as_params(jax.tree.leaves(params))
-            loss_result, fallbacks = call_combined(on_model, params, rest, (), {})
+            if cached := precomputed_in(template(batch)):
+                loss_result, fallbacks = objective.resume(cached, params, rest, self.state(state))
+            else:
+                loss_result, fallbacks = call_combined(on_model, params, rest, (), {})
             self.fallbacks.update(fallbacks)
             return loss_result.value, flatten_result(loss_result)
 

@@ -18,6 +18,8 @@ from treefreeze._errors import listed, quoted, warn
 from treefreeze._filters.jit import filter_jit
 from treefreeze._optim.cohorts import with_cohorts
 from treefreeze._optim.compat import Optimizer, with_extra_args
+from treefreeze._precompute.precompute import Precomputed, precomputed_in
+from treefreeze._regions.arrays import mesh_of_traced
 from treefreeze._regions.picks import Pick
 from treefreeze._rules.rule import Via, as_rules
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -28,7 +30,6 @@ from treefreeze._split.values import initial_arrays, with_codes
 from treefreeze._trainer import checkpoint
 from treefreeze._trainer.fit import SpareBatch, fit
 from treefreeze._trainer.objective import Objective
-from treefreeze._trainer.placement import mesh_of_traced
 from treefreeze._trainer.ready import OPT_STATE, PARAMS, STATE
 from treefreeze._trainer.run import Run
 from treefreeze._trainer.state import (
@@ -211,6 +212,18 @@ class Trainer(Generic[_Model]):
         with ShortTraceback():
             return self._run.step((args, kwargs)).result
 
+    def precompute(self, /, *args: Any, **kwargs: Any) -> Precomputed:
+        """Run all of the loss on this batch that depends on nothing that trains; see `precompute`.
+
+        `state`, an NNX model's counters and side effects stay in the step.
+
+        Returns:
+            A `Precomputed`, which `step`, `fit`, `lower` and `evaluate` of the loss take in place
+            of the batch. Once the selection or a frozen value has changed, they refuse it.
+        """
+        with ShortTraceback():
+            return self._run.precompute((args, kwargs))
+
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """Lower the step for these arguments, without taking it.
 
@@ -259,7 +272,8 @@ class Trainer(Generic[_Model]):
         """Call `fun(model, *args, **kwargs)` on the current model, and copy nothing large.
 
         It is compiled once for each function, as by `filter_jit`, so reuse one rather than write a
-        new `lambda` each time. What it changes in an NNX model is not kept.
+        new `lambda` each time. What it changes in an NNX model is not kept. If `fun` is the loss,
+        a `Precomputed` may stand in for the batch.
 
         Returns:
             What `fun` returns.
@@ -267,6 +281,8 @@ class Trainer(Generic[_Model]):
         with ShortTraceback(), self._run.locked():
             now = self._run.ready()
             arrays = now.peek(PARAMS)
+            if cached := precomputed_in((args, kwargs), self._run.options.objective.has_state):
+                args = *args[:-1], self._run.stamps.checked(now.layout, fun, cached)
             result = self._evaluate(expose_self(fun), arrays, now.placed_rest(), args, kwargs)
             if not set(map(id, arrays)).isdisjoint(map(id, flatten(result)[0])):
                 now.read(PARAMS)
