@@ -1,10 +1,14 @@
-"""Teach SmolLM2 a short text in its own bfloat16, in three ways, with layers stacked for `scan`.
-
-First its last two layers and all its norms train. Then LoRA does, and is exported for PEFT. Last
-comes DoRA, written here with `adapted`.
+"""Teach SmolLM2 a short text in its own bfloat16, in several ways, with layers stacked for `scan`.
 
     pip install ".[examples]"
-    python examples/finetune_smollm2.py [--adapter FOLDER]
+    python examples/finetune_smollm2.py [WAY ...] [--adapter FOLDER]
+
+norms    its last two layers and all its norms
+last     its last two layers alone
+cached   the same, with the frozen layers' work done once
+lora     LoRA on the attention of all layers, exported for PEFT
+qlora    the same, with every matrix in 4 bits
+dora     DoRA, written here with `adapted`
 
 The first run downloads 269 MB from Hugging Face. `benchmarks/pretrained.py` times the first way
 beside the same model split by hand.
@@ -12,6 +16,7 @@ beside the same model split by hand.
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 import jax
@@ -27,21 +32,32 @@ import treefreeze as tfz
 NORMS = tfz.path("**.*norm.weight")
 LAST_LAYERS = tfz.path("layers") & tfz.index[-2:]
 ATTENTION = tfz.path("**.{q,v}_proj.weight")
+MATRICES = tfz.path("**.*_proj.weight") | smollm2.EMBEDDING
 
 
 def megabytes(tree: PyTree) -> float:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6
 
 
-def train(trainer: tfz.Trainer, tokens: Tokens, steps: int) -> None:
-    losses = trainer.fit([tokens] * steps)
+def pretrained() -> Params:
+    return smollm2.stack(smollm2.load())
+
+
+def train(trainer: tfz.Trainer, batch: Tokens | tfz.Precomputed, steps: int) -> None:
+    first = float(trainer.step(batch))  # This one compiles.
+    start = time.perf_counter()
+    losses = [first, *trainer.fit([batch] * (steps - 1))]
+    seconds = (time.perf_counter() - start) / (steps - 1)
     print("Loss:", " -> ".join(f"{loss:.3f}" for loss in [*losses[:-1:3], losses[-1]]))
-    print(f"Optimiser state: {megabytes(trainer.opt_state):.1f} MB.")
+    print(
+        f"A step takes {seconds:.2f} s. Frozen weights: {megabytes(trainer.rest):.0f} MB. "
+        f"Optimiser state: {megabytes(trainer.opt_state):.1f} MB."
+    )
     assert losses[-1] < losses[0]
 
 
-def last_layers_and_norms(model: Params, tokens: Tokens, steps: int) -> Params:
-    trainable = LAST_LAYERS | NORMS
+def last_layers_and_norms(text: Text, tokens: Tokens, steps: int) -> None:
+    model, trainable = pretrained(), LAST_LAYERS | NORMS
     print(tfz.summary(model, trainable=trainable), end="\n\n")
     # Each element goes to the first group that selects it, so no norm decays.
     rates = tfz.groups({NORMS: optax.adam(3e-3), True: optax.adamw(3e-4, weight_decay=0.1)})
@@ -59,28 +75,42 @@ def last_layers_and_norms(model: Params, tokens: Tokens, steps: int) -> Params:
     assert {leaf.dtype.name for leaf in jax.tree.leaves(tuned)} == {"bfloat16"}
     tfz.assert_frozen(model, tuned, ~trainable)
     print("The model is still bfloat16, and everything else kept its bits.")
-    return tuned
+    print(f"{PROMPT}...")
+    print(f"  pretrained: {text.continuation(model, PROMPT, 6)!r}")
+    print(f"  fine-tuned: {text.continuation(tuned, PROMPT, 6)!r}")
 
 
-def lora(model: Params, tokens: Tokens, steps: int, folder: Path) -> None:
+def last_layers(tokens: Tokens, steps: int, cached: bool = False) -> None:
+    trainer = tfz.Trainer(smollm2.loss, pretrained(), optax.adam(3e-4), trainable=LAST_LAYERS)
+    if cached:
+        batch = trainer.precompute(tokens)
+        print(f"The input of layer 28 and the labels take {batch.nbytes / 1e3:.0f} kB.")
+    train(trainer, batch if cached else tokens, steps)
+
+
+def lora(tokens: Tokens, steps: int, folder: Path, quantize: bool = False) -> None:
     settings = {"rank": 8, "alpha": 16, "in_axis": -1, "key": jax.random.key(0)}
-    rule = tfz.low_rank(ATTENTION, stacked=1, **settings)
-    trainer = tfz.Trainer(smollm2.loss, model, optax.adam(2e-3), trainable=ATTENTION, via=rule)
+    rules = [tfz.low_rank(ATTENTION, stacked=1, **settings)]
+    rules += [tfz.quantized(MATRICES)] if quantize else []
+    # Nothing else refers to this model, so its matrices are freed once they are quantised.
+    trainer = tfz.Trainer(
+        smollm2.loss, pretrained(), optax.adam(2e-3), trainable=ATTENTION, via=rules
+    )
     train(trainer, tokens, steps)
 
     # PEFT has a module for each layer, so the export is a split with the checkpoint's own names.
-    checkpoint = smollm2.unstack(model)
+    factors, checkpoint = trainer.params, smollm2.load()
     _, rest = tfz.split(checkpoint, trainable=ATTENTION, via=tfz.low_rank(ATTENTION, **settings))
-    tfz.save_peft(folder, smollm2.unstack(trainer.params), rest)
+    tfz.save_peft(folder, smollm2.unstack(factors), rest)
     size = sum(file.stat().st_size for file in folder.glob("adapter_*")) / 1e6
     print(f"Adapter for peft.PeftModel.from_pretrained: {size:.2f} MB.")
 
     params, _ = tfz.load_peft(folder, checkpoint)
-    tfz.assert_frozen(trainer.params, smollm2.stack(params))
+    tfz.assert_frozen(factors, smollm2.stack(params))
     print("It loads back bit for bit.")
 
 
-def dora(model: Params, tokens: Tokens, steps: int, rank: int = 8, alpha: float = 16) -> None:
+def dora(tokens: Tokens, steps: int, rank: int = 8, alpha: float = 16) -> None:
     def init(w: Float[Array, "outputs inputs"], key: PRNGKeyArray) -> Params:
         a = jax.random.uniform(key, (rank, w.shape[1]), minval=-1) / w.shape[1] ** 0.5
         norms = jnp.linalg.norm(w.astype(jnp.float32), axis=1)
@@ -91,29 +121,37 @@ def dora(model: Params, tokens: Tokens, steps: int, rank: int = 8, alpha: float 
         return (p["magnitude"] / jax.lax.stop_gradient(jnp.linalg.norm(w, axis=1)))[:, None] * w
 
     rule = tfz.adapted(ATTENTION, init, apply, key=jax.random.key(0), stacked=1)
-    trainer = tfz.Trainer(smollm2.loss, model, optax.adam(2e-3), trainable=ATTENTION, via=rule)
+    trainer = tfz.Trainer(
+        smollm2.loss, pretrained(), optax.adam(2e-3), trainable=ATTENTION, via=rule
+    )
     train(trainer, tokens, steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("ways", nargs="*", help="which of the ways to try (default: all)")
     parser.add_argument("--steps", type=int, default=12, help="how many each way (default: 12)")
-    parser.add_argument("--adapter", type=Path, help="keep the LoRA adapter in this folder")
+    parser.add_argument("--adapter", type=Path, help="keep the last adapter in this folder")
     arguments = parser.parse_args()
-    if arguments.steps < 2:
+    if (steps := arguments.steps) < 2:
         parser.error("--steps must be at least 2, to see the loss fall")
-    model, text = smollm2.stack(smollm2.load()), Text(smollm2.REPOSITORY, smollm2.logits)
+    text = Text(smollm2.REPOSITORY, smollm2.logits)
     tokens = text.encode(STORY)
-
-    tuned = last_layers_and_norms(model, tokens, arguments.steps)
-    print(f"\n{PROMPT}...")
-    print(f"  pretrained: {text.continuation(model, PROMPT, 6)!r}")
-    print(f"  fine-tuned: {text.continuation(tuned, PROMPT, 6)!r}")
-    print("\nLoRA on the attention of all layers")
-    with tempfile.TemporaryDirectory() as folder:
-        lora(model, tokens, arguments.steps, arguments.adapter or Path(folder))
-    print("\nDoRA on the same matrices")
-    dora(model, tokens, arguments.steps)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.adapter or Path(temporary)
+        ways = {
+            "norms": lambda: last_layers_and_norms(text, tokens, steps),
+            "last": lambda: last_layers(tokens, steps),
+            "cached": lambda: last_layers(tokens, steps, cached=True),
+            "lora": lambda: lora(tokens, steps, folder),
+            "qlora": lambda: lora(tokens, steps, folder, quantize=True),
+            "dora": lambda: dora(tokens, steps),
+        }
+        if not set(arguments.ways) <= ways.keys():
+            parser.error(f"the ways are {', '.join(ways)}")
+        for name in arguments.ways or ways:
+            print(f"\n== {name}")
+            ways[name]()
 
 
 if __name__ == "__main__":

@@ -618,3 +618,17 @@ def test_a_checkpoint_without_its_tied_head_warns(tiny, tmp_path):
     model = tiny("tied llama")
     with pytest.warns(UserWarning, match='lacks "lm_head.weight"'):
         tfz.load(tmp_path / "base", as_dict(model.model))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_nf4_has_the_values_of_bitsandbytes_bit_for_bit(torch, dtype):
+    with warnings.catch_warnings(action="ignore"):
+        functional = pytest.importorskip("bitsandbytes.functional")
+    w = np.random.default_rng(0).standard_t(3, (1024, 1024)).astype(jnp.dtype(dtype))
+    w[0, :64], w[1, :128] = 0, np.linspace(-1, 1, 128)
+    with warnings.catch_warnings(action="ignore"):
+        theirs = torch.tensor(w.astype(np.float32)).to(getattr(torch, dtype))
+        codes, state = functional.quantize_4bit(theirs, blocksize=64, quant_type="nf4")
+        expected = functional.dequantize_4bit(codes, state).float().numpy()
+    params, rest = tfz.split({"b": 1.0, "w": w}, trainable="b", via=tfz.quantized("w"))
+    np.testing.assert_array_equal(tfz.combine(params, rest)["w"].astype(np.float32), expected)
