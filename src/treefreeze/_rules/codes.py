@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import get_abstract_mesh
 from jaxtyping import Array, Float32, Integer
 
 from treefreeze._regions.arrays import (
@@ -100,6 +101,11 @@ class Codes:
 
     def window(self, spans: Spans) -> Array:
         """Some of the values, for which no others are expanded."""
+        # The operation that reads them may have switched the mesh's axes from Explicit to Auto.
+        with on_mesh_of(self.codes):
+            return self._window({a: (_on_this_mesh(start), n) for a, (start, n) in spans.items()})
+
+    def _window(self, spans: Spans) -> Array:
         codes, scales, last = self.codes, self.scales, len(self.shape) - 1
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
         for axis in spans.keys() - {last}:
@@ -166,6 +172,11 @@ def _levels(codes: Integer[Array, "*bytes"], kind: str) -> Float32[Array, "*byte
     if kind == "int8":
         return codes.astype(np.float32)[..., None] / 127
     return jnp.take(_NF4_PAIRS, codes.astype(np.int32), 0, mode="clip")
+
+
+def _on_this_mesh(start: Any) -> Any:
+    mesh = jax.typeof(start).sharding.mesh
+    return start if mesh.empty or mesh == get_abstract_mesh() else jax.reshard(start, jax.P())
 
 
 def _cut(array: Operand, start: Any, length: int, axis: int) -> Operand:
