@@ -58,6 +58,9 @@ UNEVEN = {
     "fused": lambda w: sum(X @ part for part in jnp.split(w[1], 2, 1)),
     "heads": lambda w: jnp.einsum("bi,ihd->bhd", X, w[0].reshape(7, 5, 14)),
     "split rows": lambda w: jnp.einsum("hdj,bd->bhj", w[0, 1:].reshape(2, 3, 70), X[:, :3]),
+    "merged rows": lambda w: normal(3, 14) @ w.reshape(14, 70),
+    "merged, and cut": lambda w: lax.dynamic_slice_in_dim(w.reshape(14, 70), jnp.int32(6), 2),
+    "experts": lambda w: jnp.einsum("bi,bij->bj", X, w[np.array([1, 0, 1])]),
     "bfloat16 cast": lambda w: X @ w.astype(jnp.bfloat16).astype(jnp.float32)[0],
     "nan_safe": tfz.nan_safe(lambda w: jnp.where(X @ w > 0, jnp.sqrt(X @ w + 0.0), 0)),
 }
@@ -93,6 +96,10 @@ MODELS = {
     "indexed": (jnp.asarray, unrolled),
     "scanned": (jnp.asarray, lambda w, x: lax.scan(layer, x, w)[0].sum()),
     "rematted": (jnp.asarray, lambda w, x: lax.scan(jax.checkpoint(layer), x, w)[0].sum()),
+    "merged heads": (
+        lambda w: list(w.reshape(12, 8, 64, 512)),
+        lambda layers, x: unrolled([w.reshape(512, 512) for w in layers], x),
+    ),
     "tied table": (
         lambda w: w.reshape(-1, 512),
         lambda w, x: jnp.sin((w[x.argmax(1)] + x) @ w.T).sum(),
@@ -106,7 +113,7 @@ MODELS = {
 def test_scratch_memory_is_a_small_part_of_the_expanded_weights(name):
     (arrange, loss), w = MODELS[name], np.ones((12, 512, 512), np.float32)
     model = arrange(w)
-    params, rest = qlora(model, in_axis=-1, stacked=int(np.ndim(jax.tree.leaves(model)[0]) == 3))
+    params, rest = qlora(model, in_axis=(-1,), stacked=int(isinstance(model, jax.Array)))
     compiled = jax.jit(jax.grad(tfz.combined(loss))).lower(params, rest, normal(4, 512)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 5
 

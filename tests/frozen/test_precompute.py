@@ -379,3 +379,28 @@ def test_a_dropped_function_is_freed():
     del fun
     gc.collect()
     assert reference() is None
+
+
+def test_a_function_of_a_frozen_weight_is_not_held_for_each_batch():
+    def fun(model, x):
+        return ((x @ model["head"]) * jnp.exp(model["wide"])[:, :6]).sum()
+
+    params, rest = tfz.split({"head": normal(8), "wide": normal(50, 50)}, trainable="head")
+    assert tfz.precompute(fun, params, rest, X).nbytes == X.nbytes
+
+
+@pytest.mark.parametrize("batch", [(), (X, Y)], ids=["no batch", "two arrays"])
+def test_it_passes_a_decorator_that_binds_the_signature(batch):
+    fun = loss if batch else lambda model: loss(model, X, Y)
+    params, rest = tfz.split(network(), trainable="head")
+    cached = tfz.precompute(fun, params, rest, *batch)
+    found = eqx.filter_jit(tfz.combined(fun))(params, rest, cached)
+    assert_close(found, loss(network(), X, Y))
+
+
+def test_a_number_in_the_function_that_cannot_be_compared_is_refused():
+    fun = Partial(lambda scale, model: scale * model["head"].sum(), 2.0)
+    params, rest = tfz.split(network(), trainable="head")
+    cached = tfz.precompute(fun, params, rest)
+    with pytest.raises(ValueError, match=r"passed through jax\.jit"):
+        jax.jit(lambda fun: tfz.combined(fun)(params, rest, cached))(fun)

@@ -74,13 +74,26 @@ class Combined(Wrapper):
             self.__signature__ = own
         else:
             first = list(own.parameters.values())[:2]
-            self.__signature__ = signature.replace(parameters=[*first, *parameters[1:]])
+            self.__signature__ = signature.replace(parameters=[*first, *_optional(parameters[1:])])
         noted = [p for p in self.__signature__.parameters.values() if p.annotation is not p.empty]
         self.__annotations__ = {p.name: p.annotation for p in noted}
 
     def __call__(self, params: PyTree, rest: Any, /, *args: Any, **kwargs: Any) -> Any:
         with ShortTraceback():
             return call_combined(self.__wrapped__, params, rest, args, kwargs)[0]
+
+
+def _optional(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+    """Parameters that one `StandIn` also fits, for the decorators that bind a call to them."""
+    kind = inspect.Parameter
+    if not parameters or parameters[0].kind > kind.VAR_POSITIONAL:
+        parameters = [kind("_precomputed", kind.POSITIONAL_ONLY, default=...), *parameters]
+    return parameters[:1] + [
+        p.replace(default=...)
+        if p.default is p.empty and p.kind not in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD)
+        else p
+        for p in parameters[1:]
+    ]
 
 
 class StandIn(abc.ABC):

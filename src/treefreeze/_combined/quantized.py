@@ -94,6 +94,11 @@ def _shape_of(shape: Shape, spans: Spans) -> Shape:
     return tuple(spans[axis][1] if axis in spans else n for axis, n in enumerate(shape))
 
 
+def _whole_lazily(rewriter: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> LazyArray:
+    rewriter.report(eqn, x.leaves, "cannot work on a window alone")
+    return apply_lazily(eqn, x)
+
+
 @rewrites(QuantizedArray, *IN_PLACE, "sharding_constraint")
 def _elementwise(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     side = next(i for i, x in enumerate(operands) if isinstance(x, QuantizedArray))
@@ -121,28 +126,43 @@ def _transpose(_: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> Rewritten:
 
 
 @rewrites(QuantizedArray, "broadcast_in_dim", "reshape", "squeeze")
-def _reshape(_: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> Rewritten:
+def _reshape(rewriter: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> Rewritten:
     name, shape = eqn.primitive.name, atom_shape(eqn.outvars[0])
     if math.prod(shape) != math.prod(x.shape) or (name == "reshape" and eqn.params["dimensions"]):
-        return apply_lazily(eqn, x)
-    # An axis that is split can be cut along the first of its parts.
-    axes = {new[0]: old[0] for old, new in groups_of(x.shape, shape) if len(old) == 1}
+        return _whole_lazily(rewriter, eqn, x)
+    # Of axes that are split or merged, the first can be cut.
+    axes = {
+        new[0]: old[0]
+        for old, new in groups_of(x.shape, shape)
+        if 0 in (x.shape[old[0]] % shape[new[0]], shape[new[0]] % x.shape[old[0]])
+    }
 
     def window(spans: Spans) -> Operand:
-        strides = {axis: x.shape[axes[axis]] // shape[axis] for axis in spans}
-        inner = {axes[a]: (start * strides[a], n * strides[a]) for a, (start, n) in spans.items()}
-        own = {key: _shape_of(shape, spans) for key in eqn.params.keys() & {"new_sizes", "shape"}}
-        return apply(eqn, [x.window(inner)], **own)
+        inner, covered, excess = {}, dict(spans), {}
+        for axis, (start, n) in spans.items():
+            length = x.shape[axes[axis]]
+            if (parts := shape[axis] // length) <= 1:
+                inner[axes[axis]] = start * (length // shape[axis]), n * (length // shape[axis])
+                continue
+            rows = min(length, (n - 2) // parts + 2)  # enough wherever the window starts
+            first = jnp.minimum(start // parts, length - rows)
+            inner[axes[axis]], covered[axis] = (first, rows), (None, rows * parts)
+            excess[axis] = start - first * parts, n
+        own = {key: _shape_of(shape, covered) for key in eqn.params.keys() & {"new_sizes", "shape"}}
+        piece = apply(eqn, [x.window(inner)], **own)
+        for axis, (start, n) in excess.items():
+            piece = lax.dynamic_slice_in_dim(piece, start, n, axis)
+        return piece
 
     return x.derive(eqn.outvars[0].aval, window, axes)
 
 
 @rewrites(QuantizedArray, "slice")
-def _slice(_: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> Rewritten:
+def _slice(rewriter: Rewriter, eqn: JaxprEqn, x: QuantizedArray) -> Rewritten:
     starts, aval = map(int, eqn.params["start_indices"]), aval_of(eqn.outvars[0])
     is_strided = max(eqn.params["strides"] or [1]) > 1
     spans = dict(enumerate(zip(starts, aval.shape, strict=True)))
-    return (None if is_strided else x.cut(spans, aval)) or apply_lazily(eqn, x)
+    return (None if is_strided else x.cut(spans, aval)) or _whole_lazily(rewriter, eqn, x)
 
 
 @rewrites(QuantizedArray, "split", "unstack")
@@ -178,14 +198,22 @@ def _gather(rewriter: Rewriter, eqn: JaxprEqn, x: Any, indices: Value) -> Rewrit
         piece = x.window({axis: (starts.get(axis, 0), widths[axis]) for axis in cut})
         return lax.squeeze(piece, numbers.collapsed_slice_dims)
 
+    def look_up(spans: Spans) -> Operand:
+        own = lax.dynamic_slice_in_dim(whole, *spans[listing[0]]) if spans else whole
+        found = functools.reduce(lambda fun, _: jax.vmap(fun), listing, window)(own)
+        found = lax.transpose(found, np.argsort([*listing, *numbers.offset_dims]).tolist())
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            found = jnp.where(is_inside(eqn, own), found, aval.dtype.type(eqn.params["fill_value"]))
+        return blocks.sharded(Block.of(found.shape), found, aval)
+
     listing = result_axes(eqn)[0]
     # On Explicit mesh axes, `vmap` of a slice cannot tell how to shard what it gathers.
     whole = blocks.sharded(Block.of(indices.shape), indices, jax.typeof(np.zeros(())))
-    found = functools.reduce(lambda fun, _: jax.vmap(fun), listing, window)(whole)
-    found = lax.transpose(found, np.argsort([*listing, *numbers.offset_dims]).tolist())
-    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        found = jnp.where(is_inside(eqn, whole), found, aval.dtype.type(eqn.params["fill_value"]))
-    return blocks.sharded(Block.of(aval.shape), found, aval)
+    if sum(width > 1 for width in widths) < 2:
+        return look_up({})
+    # These are whole matrices, such as each token's expert, so they too wait for their product.
+    axes = {axis: True for axis in listing[:1] if not aval.sharding.spec[axis]}
+    return dataclasses.replace(x.derive(aval, look_up, {}), axes=axes)
 
 
 @rewrites(QuantizedArray, "dot_general")
@@ -210,6 +238,8 @@ def _dot(rewriter: Rewriter, eqn: JaxprEqn, *operands: Any) -> Rewritten:
     axes = [axis for axis, is_quick in w.axes.items() if is_quick and own[axis] not in sharded]
     is_plain = is_inexact(eqn.outvars[0]) and not aval.sharding.mesh.manual_axes
     if not (axes and is_plain) or math.prod(w.shape) < _SMALL:
+        if math.prod(w.shape) >= _SMALL:
+            rewriter.report(eqn, w.leaves, "has no unsharded rows to take a few at a time")
         return w.use(lambda array: product(array, x))
     axis = max(axes, key=w.shape.__getitem__)
     label, length, dtype = own[axis], w.shape[axis], jnp.result_type(x)

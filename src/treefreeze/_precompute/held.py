@@ -36,7 +36,7 @@ def choose_held(division: Division, data: Collection[Var]) -> list[Var]:
     """The variables from which the border follows cheaply, given every input but `data`."""
     jaxpr = division.closed.jaxpr
     weights = {*jaxpr.constvars, *jaxpr.invars}.difference(data)
-    held = _not_derivable(division, _smallest_sources(division, weights), weights)
+    held = _not_derivable(division, _smallest_sources(division, weights), weights, bool(data))
     made = (var for eqn in division.early for var in eqn.outvars)
     return [var for var in (*data, *made) if var in held]
 
@@ -65,15 +65,19 @@ class _Derived(NamedTuple):
     Attributes:
         cost: That of the longest chain to it.
         size: How many elements the largest of those held values has. 0 if there is none.
+        weight_size: Likewise for those weights, if to hold as many for each batch would be a waste.
         is_product: Whether it comes after a product.
     """
 
     cost: int = 0
     size: int = 0
+    weight_size: int = 0
     is_product: bool = False
 
 
-def _not_derivable(division: Division, candidates: set[Var], weights: set[Var]) -> set[Var]:
+def _not_derivable(
+    division: Division, candidates: set[Var], weights: set[Var], has_batch: bool
+) -> set[Var]:
     """The candidates, without those that follow from the others as the start of a layer does.
 
     That is by a norm, and then by one frozen product of an array that the late part multiplies too.
@@ -86,22 +90,25 @@ def _not_derivable(division: Division, candidates: set[Var], weights: set[Var]) 
     multiplied = {roots.get(var, var) for eqn in products for var in _operands(eqn)}
     small = max(map(_size, candidates), default=0) // 4
     held = candidates.intersection(division.closed.jaxpr.invars)
-    found = dict.fromkeys(weights, _Derived()) | {var: _Derived(size=_size(var)) for var in held}
+    found = {var: _Derived(weight_size=_size(var) * has_batch) for var in weights}
+    found |= {var: _Derived(size=_size(var)) for var in held}
 
     def derive(eqn: JaxprEqn) -> _Derived | None:
         name, operands = eqn.primitive.name, _operands(eqn)
         if not all(var in found for var in operands):
             return None
-        cost, size, is_product = map(max, zip(_Derived(), *map(found.get, operands), strict=True))
+        own = _Derived._make(map(max, zip(_Derived(), *map(found.get, operands), strict=True)))
         if name in _CHEAP:
-            return _Derived(cost + (name not in _VIEWS), size, bool(is_product))
-        if is_product:
+            return own._replace(cost=own.cost + (name not in _VIEWS))
+        if own.is_product:
             return None
-        if name in _PASSES and max(map(_size, operands), default=0) <= max(size, small):
-            return _Derived(cost + _COST_OF_A_PASS, size)
+        # A function of a weight is as large as that. A reduction of one is small, and so is held.
+        most = max(own.size or own.weight_size * (name in primitives.NONLINEAR), small)
+        if name in _PASSES and max(map(_size, operands), default=0) <= most:
+            return own._replace(cost=own.cost + _COST_OF_A_PASS)
         inputs = [roots.get(var, var) for var in operands if found[var].size]
         is_shared = _is_product(eqn) and len(inputs) == 1 and inputs[0] in multiplied
-        return _Derived(cost, size, is_product=True) if is_shared else None
+        return own._replace(is_product=True) if is_shared else None
 
     for eqn in division.early:
         if (derived := derive(eqn)) and derived.cost <= _MOST_COST:

@@ -20,7 +20,7 @@ from treefreeze._regions.arrays import mesh_of_traced
 from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest, layout_of
 from treefreeze._tree.flatten import Skeleton, flatten, hashable_key, take_out
-from treefreeze._tree.leaves import NUMPY, describe, is_array, is_traced, shape_of
+from treefreeze._tree.leaves import NUMPY, describe, is_array, is_number, is_traced, shape_of
 from treefreeze._types import Operands, PyTree
 
 _ALONE = (
@@ -70,14 +70,16 @@ class Precomputed(StandIn):
 
     def _check_function(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """`fun`, as it was when this was made."""
-        if (same := _as_before(self._fun, expose_self(fun))) is None:
+        same, numbers = _as_before(self._fun, fun := expose_self(fun)), take_out(fun, is_number)[0]
+        # A Python number that is traced now cannot be compared, and would be replaced by the old.
+        if same is None or len(take_out(same, is_number)[0]) != len(numbers):
             own = self._fun([None] * len(self._fun.missing))
             names = [getattr(x, "__name__", type(x).__name__) for x in (own, fun)]
             other = "another function of that name" if names[0] == names[1] else names[1]
             raise ValueError(
                 f"This Precomputed holds the frozen work of {names[0]}, and was given to {other}."
-                "\n  Pass the very same function to both, not a new lambda or partial. For another "
-                "function, precompute again or pass the batch itself."
+                "\n  Only `combined` and `Trainer` take one, with the very same function: not a "
+                "new lambda or partial, nor one passed through jax.jit. Or pass the batch itself."
             )
         return same
 
@@ -109,7 +111,7 @@ class Precomputed(StandIn):
                 raise ValueError(
                     "The function does other frozen work now than when this Precomputed was made, "
                     "as after a change to a dtype, a global variable or an option of JAX.\n  "
-                    "Precompute the batch again."
+                    "Call jax.clear_caches(), and precompute the batch again."
                 )
             return program.finish(self._held)
 
@@ -143,8 +145,8 @@ def precompute(
 
     That may be the frozen first layers, a reference model, or a fixed kernel's Cholesky factor.
     `combined(fun)(params, rest, precomputed)` then does only what is left, for any `params`, with
-    the values and gradients that the arguments would give. Keep to one `rest`: other frozen values
-    are not noticed. `Trainer.precompute` does notice them.
+    the values and gradients that the arguments would give. Keep to one `rest`, and to one `fun` if
+    that holds arrays: under `jit`, other values are not noticed. A `Trainer` does notice them.
 
     An NNX model's counters, prints and callbacks stay in the step. A key among the arguments is
     data, so the dropout mask that it draws is the same in every step.
@@ -159,7 +161,7 @@ def precompute(
 
     Returns:
         A `Precomputed`, to pass in place of all the arguments. It holds only what the trained part
-        reads, and no copy of a weight.
+        reads, and no cast, transposed or expanded weight.
 
     Examples:
         >>> def loss(model, x):
