@@ -11,7 +11,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import duration, print_machine, verdict
+from timing import duration, normal, print_machine, verdict, warm_up
 
 from treefreeze import diagnose
 
@@ -69,13 +69,8 @@ def compare(name, fun, *args, findings, target=None):
 
 
 def main():
-    rng = np.random.default_rng(0)
-
-    def normal(*shape, scale=1.0):
-        return jnp.asarray(rng.normal(0, scale, shape), jnp.float32)
-
     print_machine()
-    jax.jit(jax.grad(jnp.sin))(1.0)  # starts the compiler
+    warm_up()
     layers = [
         {name: normal(WIDTH, WIDTH, scale=0.05) for name in "qkvo"} for _ in range(max(DEPTHS))
     ]

@@ -11,7 +11,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import duration, print_machine, side_by_side, verdict
+from timing import duration, normal, print_machine, side_by_side, verdict, warm_up
 
 from treefreeze import nan_safe
 
@@ -91,13 +91,8 @@ def compare(name, fun, baseline, *args, target=None):
 
 
 def main():
-    rng = np.random.default_rng(0)
-
-    def normal(*shape, scale=1.0):
-        return jnp.asarray(rng.normal(0, scale, shape), jnp.float32)
-
     print_machine()
-    jax.jit(jax.grad(jnp.sin))(1.0)  # starts the compiler
+    warm_up()
     print(f"{'':<38}{'gradient':>20}{'':>14}{'trace and compile':>20}")
     print(f"{'':<38}" + f"{'baseline':>10}{'nan_safe':>10}{'ratio':>7}{'':>7}" * 2)
     p = jnp.maximum(normal(1_000_000), 0)

@@ -7,6 +7,10 @@ import statistics
 import time
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+_RNG = np.random.default_rng(0)
 
 
 def side_by_side(rounds=15, seconds=0.05, **contenders):
@@ -32,6 +36,16 @@ def side_by_side(rounds=15, seconds=0.05, **contenders):
         for name, fun in contenders.items():
             times[name].append(turn(fun, calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def normal(*shape, scale=1.0):
+    """The next draw from one seeded stream."""
+    return jnp.asarray(_RNG.normal(0, scale, shape), jnp.float32)
+
+
+def warm_up():
+    """Start the compiler, so that the first compilation to be timed does not pay for that."""
+    jax.jit(jax.grad(jnp.sin))(1.0)
 
 
 def duration(seconds):

@@ -14,7 +14,7 @@ import pytest
 
 LIBRARIES = {
     *("flax", "flax.core", "flax.linen", "flax.nnx", "flax.serialization", "haiku", "paramax"),
-    *("diffrax", "distrax", "lineax", "optimistix", "orbax.checkpoint"),
+    *("blackjax", "diffrax", "distrax", "lineax", "optimistix", "orbax.checkpoint"),
 }
 
 

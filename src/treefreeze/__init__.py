@@ -5,6 +5,7 @@ from treefreeze._diagnose.diagnose import Diagnosis, Finding, diagnose
 from treefreeze._errors import SelectionError
 from treefreeze._files.load import load
 from treefreeze._files.save import save
+from treefreeze._filters.control import filter_cond, filter_scan
 from treefreeze._filters.frozen import assert_frozen, pin, stop_gradient
 from treefreeze._filters.grad import (
     filter_grad,
@@ -16,6 +17,7 @@ from treefreeze._filters.grad import (
 from treefreeze._filters.jit import filter_jit
 from treefreeze._filters.partition import combine, filter, partition
 from treefreeze._filters.updates import apply_updates
+from treefreeze._filters.vmap import filter_vmap
 from treefreeze._nan_safe.nan_safe import nan_safe
 from treefreeze._optim.filter_optimizer import filter_optimizer
 from treefreeze._optim.groups import groups
@@ -52,6 +54,7 @@ from treefreeze._specs.spec import Spec
 from treefreeze._split.ravel import Unravel, ravel
 from treefreeze._split.split import Rest, split
 from treefreeze._trainer.trainer import Trainer
+from treefreeze._uncertainty.uncertainty import Uncertainty, uncertainty
 
 __all__ = [
     "Diagnosis",
@@ -67,6 +70,7 @@ __all__ = [
     "SpecLike",
     "Summary",
     "Trainer",
+    "Uncertainty",
     "Unravel",
     "adapted",
     "apply_updates",
@@ -78,13 +82,16 @@ __all__ = [
     "derived",
     "diagnose",
     "filter",
+    "filter_cond",
     "filter_grad",
     "filter_hessian",
     "filter_jacfwd",
     "filter_jacrev",
     "filter_jit",
     "filter_optimizer",
+    "filter_scan",
     "filter_value_and_grad",
+    "filter_vmap",
     "groups",
     "index",
     "instance",
@@ -118,4 +125,5 @@ __all__ = [
     "stop_gradient",
     "summary",
     "tied",
+    "uncertainty",
 ]

@@ -286,3 +286,18 @@ def test_an_adapted_weight_that_is_scaled_by_a_trained_vector_is_reported(log):
     halves = tfz.split(model, trainable=["gain", "w"], via=rule)
     lowered_gradient(lambda m, x: x @ (m["w"] * m["gain"]), halves, BATCH)
     assert ['"w"' in message and "`mul`" in message for message in log.messages] == [True]
+
+
+@pytest.mark.default_codegen
+def test_a_transpose_in_a_scan_copies_no_stack():
+    def loss(layers, x):
+        def layer(h, w):
+            return jnp.tanh(h @ w["adapted"].T @ w["frozen"].T), None
+
+        return lax.scan(layer, x, layers)[0].sum()
+
+    stack = jnp.ones((16, 256, 256))
+    rule = tfz.low_rank("adapted", 2, in_axis=-1, stacked=1, key=jax.random.key(0))
+    params, rest = tfz.split({"adapted": stack, "frozen": stack}, trainable="adapted", via=rule)
+    compiled = jax.jit(jax.grad(tfz.combined(loss))).lower(params, rest, BATCH[:4]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.nbytes / 2

@@ -56,6 +56,16 @@ SIGNATURES = {
     "pin": "(tree, values, spec)",
     "plot": "(tree, *, trainable=True, frozen=False, via=(), max_rows=40)",
     "precompute": "(fun, params, rest, /, *args, **kwargs)",
+    "filter_cond": "(pred, true_fun, false_fun, *operands)",
+    "filter_scan": "(fun, init, xs=None, length=None, reverse=False, unroll=1)",
+    "filter_vmap": (
+        "(fun=None, *, in_axes=if_array(axis=0), out_axes=if_array(axis=0), axis_name=None, "
+        "axis_size=None, **vmapkwargs)"
+    ),
+    "uncertainty": (
+        "(model, *, residuals=None, nll=None, absolute_sigma=False, trainable=True, frozen=False, "
+        "via=())"
+    ),
     "quantized": "(spec, kind='nf4')",
     "ravel": "(tree, *, trainable=True, frozen=False, via=())",
     "save_peft": "(folder, params, rest, *, prefix='', embeddings=False, rename=None)",
@@ -98,6 +108,7 @@ VALUES = {
     "Spec",
     "SpecLike",
     "Summary",
+    "Uncertainty",
     "Unravel",
     "index",
     "is_array",
@@ -129,8 +140,8 @@ def test_results_keep_their_public_attributes():
     for value, attributes in [
         (tfz.select(x, True), "paths size"),
         (tfz.partition(x, tfz.index[0])[0], "values"),
-        (tfz.ravel(x)[1], "names bounds pack"),
-        (tfz.split(x)[1], "bounds trainable via"),
+        (tfz.ravel(x)[1], "names bounds pack log_det"),
+        (tfz.split(x)[1], "bounds trainable via log_det"),
         (tfz.summary(x), "trainable frozen"),
         (lowered, "lowered as_text compile"),
         (lowered.compile(), "compiled"),

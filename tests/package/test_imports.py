@@ -27,6 +27,7 @@ LAYERS = [
     "_combined",
     "_filters",
     "_precompute",
+    "_uncertainty",
     "_diagnose",
     "_soft",
     "_soften",
@@ -79,7 +80,7 @@ def test_no_modules_import_each_other_in_a_cycle():
             "jax.extend",
             {"_compat", "_jaxpr", "_nan_safe", "_combined", "_precompute", "_diagnose", "_soften"},
         ),
-        ("equinox", {"_tree"}),
+        ("equinox", {"_tree", "_filters"}),
         ("flax", set()),
     ],
 )

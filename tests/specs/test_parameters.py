@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import treefreeze as tfz
 
@@ -131,3 +132,74 @@ def test_training_nothing_is_an_error_that_says_why(entrance, model, specs, advi
 )
 def test_leaving_out_what_cannot_train_is_no_error(specs):
     assert tfz.ravel({"n": 1, "w": W}, **specs)[1].names == ["w[0]", "w[1]"]
+
+
+class Parameter(nnx.Variable):
+    """A library's own kind of parameter, as evermore has."""
+
+
+class Counts(nnx.Module):
+    def __init__(self):
+        self.mu, self.nuisance = Parameter(jnp.array(1.0)), Parameter(jnp.array(0.5))
+        self.seen = nnx.BatchStat(jnp.array(0.0))
+
+
+def test_naming_a_variables_own_type_trains_it(tmp_path):
+    @nnx.remat
+    def loss(model):
+        model.seen[...] += 1
+        return (model.mu[...] - 3) ** 2
+
+    def make():
+        rule = tfz.mapped(["mu", "nuisance"], jnp.exp, jnp.log)
+        options = {"trainable": tfz.instance(Parameter), "frozen": "nuisance", "via": rule}
+        return tfz.Trainer(loss, Counts(), optax.sgd(0.05), **options)
+
+    trainer, resumed = make(), make()
+    trainer.step()
+    for _ in range(2):
+        trainer.save(tmp_path / "run")
+        resumed.restore(tmp_path / "run")
+        trainer, resumed = resumed, make()
+    assert jax.tree.leaves(trainer.model) == pytest.approx([np.exp(0.2), 0.5, 1])
+    assert tfz.ravel(Counts(), trainable=trainer.selection)[1].names == ["mu"]
+    assert (
+        tfz.filter_grad(lambda m: m.mu[...] ** 2, trainable=tfz.instance(Parameter))(Counts()).mu[
+            ...
+        ]
+        == 2
+    )
+    with pytest.raises(tfz.SelectionError, match=r"name its type: trainable=instance"):
+        tfz.split(Counts())
+
+
+def test_a_type_that_reaches_parameters_leaves_state_alone():
+    norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    assert tfz.split(norm, trainable=tfz.instance(nnx.Variable))[1].trainable.paths == (
+        "bias",
+        "scale",
+    )
+
+
+def test_a_modules_floats_get_a_warning_unless_it_is_equinoxs_or_they_were_considered():
+    class Kernel(eqx.Module):
+        scale: float
+        dropout: eqx.nn.Dropout
+
+    model = {"k": Kernel(2.0, eqx.nn.Dropout(0.1)), "noise": 0.1}
+    with pytest.warns(UserWarning, match=r'^"k.scale" will not train.*jnp.asarray'):
+        tfz.ravel(model)
+    assert tfz.ravel(model, trainable=tfz.is_parameter)[1].names == ["noise"]
+    assert tfz.ravel(model, frozen="k")[1].names == ["noise"]
+
+
+def test_a_path_into_a_container_with_numbered_leaves_suggests_at():
+    class Cosmology:
+        def __init__(self, h):
+            self.h = h
+
+    jax.tree_util.register_pytree_node(
+        Cosmology, lambda c: ([c.h], None), lambda _, x: Cosmology(*x)
+    )
+    with pytest.raises(tfz.SelectionError, match=r"at\(lambda tree: tree\.h\)"):
+        tfz.select(Cosmology(0.7), "h")

@@ -295,7 +295,11 @@ def _reader(rewriter: Rewriter, x: Value, row_type: Any, steps: range, length: i
         array = rewriter.array(x)
         if len(steps) < length and not rewriter.is_perturbed(x):
             return None, lambda index, _: _row(array, index)
-        return lax.slice_in_dim(array, steps.start, steps.stop), lambda _, row: row
+        rows, is_frozen = (
+            lax.slice_in_dim(array, steps.start, steps.stop),
+            not rewriter.is_perturbed(x),
+        )
+        return rows, lambda _, row: _frozen_row(row) if is_frozen else row
 
     stack = x.root.read()
     piece = indexed(x, x.root, {0: np.asarray(steps)})
@@ -310,7 +314,7 @@ def _reader(rewriter: Rewriter, x: Value, row_type: Any, steps: range, length: i
         )
 
     def read(index: Operand, rows: Any) -> Value:
-        row = _row(stack, index) if rows[0] is None else LazyArray.of(rows[0])
+        row = _row(stack, index) if rows[0] is None else _frozen_row(rows[0])
         for level, own in zip(levels(piece), rows[1], strict=True):
             row = level.changed(row, Block.of(x.shape[1:], level.part.axes[1:]), *own)
         return row
@@ -337,6 +341,11 @@ def _writer(rewriter: Rewriter, eqn: JaxprEqn, x: Value) -> tuple[Any, Callable[
         )
 
     return (x.base.read(), x.values), build
+
+
+def _frozen_row(row: Operand) -> LazyArray:
+    """A step's row of a stack. To keep its transpose for the backward pass would copy the stack."""
+    return LazyArray(lambda: row, rereads=True)
 
 
 def _row(stack: Operand, index: Operand) -> LazyArray:

@@ -93,6 +93,10 @@ class Form:
         """The free elements, packed. A form that keeps the base gives its arrays as they are."""
         return arrays[0]
 
+    def log_det(self, rules: Sequence[Any], site: Site, arrays: Sequence[Operand]) -> Any:
+        """The logarithm of the factor by which `values` stretches volumes at these arrays."""
+        return 0.0
+
     def identity(self, rules: Sequence[Any], position: int) -> object:
         """A key that is equal in two splits if the arrays mean the same in both."""
         return None

@@ -30,7 +30,7 @@ def uncached(result: Any, dtype: DTypeLike) -> Array:
     return jnp.array(result, dtype)
 
 
-def _sample(shape: Shape) -> np.ndarray:
+def sample(shape: Shape) -> np.ndarray:
     return np.asarray(np.random.default_rng(0).uniform(0.1, 0.9, shape))
 
 
@@ -39,7 +39,7 @@ def mixes(forward: _Map, shape: Shape, dtype: DTypeLike, inside: Pick | None = N
 
     By default it tries half of the elements, which tells whether the map is elementwise.
     """
-    x = _sample(shape)
+    x = sample(shape)
     with jax.ensure_compile_time_eval():
         mask = x > np.median(x) if inside is None else np.broadcast_to(as_mask(inside), shape)
     results = _results(forward, dtype, x, np.where(mask, x, -x), np.where(mask, -x, x))
@@ -50,7 +50,7 @@ def mixes(forward: _Map, shape: Shape, dtype: DTypeLike, inside: Pick | None = N
 
 
 def is_affine(forward: _Map, shape: Shape, dtype: DTypeLike) -> bool:
-    x = _sample(shape)
+    x = sample(shape)
     results = _results(forward, dtype, x, 2 * x, 3 * x)
     return results is not None and np.allclose(results[0] + results[2], 2 * results[1], 1e-4, 0)
 

@@ -23,7 +23,7 @@ from treefreeze._regions.picks import (
     take,
     within,
 )
-from treefreeze._rules import map_probes
+from treefreeze._rules import log_det, map_probes
 from treefreeze._rules.form import Form, Part, Site, definition
 from treefreeze._rules.rule import Plan, Rule, element_name, failure, reach_of
 from treefreeze._specs.coerce import SpecLike, as_spec
@@ -100,6 +100,12 @@ class Mapping(Form):
             own = jnp.asarray(forward(take(pick, values)))
             values = put(pick, values, own.astype(jnp.result_type(values)))
         return values
+
+    def log_det(self, rules: Sequence[Any], site: Site, arrays: Sequence[Operand]) -> Any:
+        values = jnp.asarray(arrays[0])
+        return sum(
+            rules[index]._log_det(site, take(pick, values)) for index, _, pick in self.shares
+        )
 
     def identity(self, rules: Sequence[Any], position: int) -> object:
         return [
@@ -227,6 +233,20 @@ class MappedRule(Rule):
                 "undoes it, and pass the functions in that order: forward, inverse."
             )
         return inverted
+
+    def _log_det(self, site: Site, free: Array) -> Array:
+        subject = f"{self!r} has no log-determinant for {quoted(site.name)}"
+        if jnp.iscomplexobj(free):
+            raise ValueError(f"{subject}, which is complex. Keep its two parts as real numbers.")
+        if log_det.is_elementwise(self.forward, free):
+            return log_det.of_elementwise(self.forward, free)
+        if log_det.is_redundant(self.forward, self.inverse, free):
+            raise ValueError(
+                f"{subject}: it takes many free numbers to the same values, so a sampler would "
+                "drift among those.\n  Use a bijector with fewer free numbers, such as "
+                "stick-breaking in place of softmax."
+            )
+        return log_det.of_any(self.forward, free)
 
     def _call(self, which: str, values: Array, site: Site) -> Array:
         try:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jax.tree_util import SequenceKey
+from jax.tree_util import FlattenedIndexKey, SequenceKey
 
 from treefreeze._errors import SelectionError, quoted
 from treefreeze._tree import containers
@@ -191,7 +191,7 @@ def no_match_advice(pattern: str, root: Node) -> str:
     if deeper := [node.name for node in finder.find(f"**.{pattern}") if node.positions]:
         hint = f"Patterns start at the root; {quoted(f'**.{pattern}')} matches at any depth."
         return f"{_did_you_mean(deeper)} {hint}"
-    return near_names(pattern, root) + _note_on_syntax(pattern)
+    return near_names(pattern, root) + _note_on_syntax(pattern) + _note_on_numbers(pattern, root)
 
 
 def near_names(text: str, root: Node) -> str:
@@ -239,6 +239,20 @@ def _as_elements(pattern: str, finder: Finder) -> str | None:
         if any(map(is_leaf, finder.find(head))) and not finder.find(f"{head}.*"):
             return f"path({quoted(head)}) & {index}"
     return None
+
+
+def _note_on_numbers(pattern: str, root: Node) -> str:
+    """How to reach an attribute of a container that gives JAX no names for its children."""
+    last = (segments(pattern) or [""])[-1]
+    for node in root.walk():
+        is_unnamed = any(isinstance(child.key, FlattenedIndexKey) for child in node.children or ())
+        if is_unnamed and not containers.is_nnx_variable(node.value):
+            owner = "tree" if node is root else "tree[...]"
+            return (
+                f" A {type(node.value).__name__} numbers its leaves, so go by the attribute: "
+                f"at(lambda tree: {owner}.{last if last.isidentifier() else 'name'})."
+            )
+    return ""
 
 
 def _note_on_syntax(pattern: str) -> str:

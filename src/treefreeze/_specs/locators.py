@@ -13,9 +13,10 @@ from treefreeze._regions.picks import Draft
 from treefreeze._specs import globs
 from treefreeze._specs.predicates import as_bool
 from treefreeze._specs.spec import Query, Spec, display_name
+from treefreeze._tree import containers
 from treefreeze._tree.flatten import children
 from treefreeze._tree.leaves import describe
-from treefreeze._tree.outline import Node, Outline
+from treefreeze._tree.outline import Node, Outline, Role
 
 Pattern = str | re.Pattern[str] | Callable[[str], Any]
 
@@ -161,6 +162,14 @@ class Instance(Locator):
     def _find(self, target: Any, query: Query) -> Iterable[int]:
         return _under(node for node in query.outline.root.walk() if isinstance(node.value, target))
 
+    def _claims(self, query: Query) -> Iterable[int]:
+        # Any NNX variable but a `Param` is state, unless its type is named and would reach nothing.
+        outline = query.outline
+        for target, (_, reached) in zip(self.targets, self._reach(query), strict=True):
+            if not self.optional and all(outline.roles[p] is not Role.PARAMETER for p in reached):
+                variables = (x for x in outline.root.walk() if containers.is_nnx_variable(x.value))
+                yield from _under(x for x in variables if isinstance(x.value, target))
+
     def _advice(self, target: Any, query: Query) -> str:
         nodes = list(query.outline.root.walk())
         if any(isinstance(node.value, target) for node in nodes):
@@ -174,6 +183,8 @@ class Instance(Locator):
 
 def instance(*types: type | UnionType, optional: bool = False) -> Spec:
     """Select everything under a node of one of these types.
+
+    A kind of NNX variable that is no `Param` counts as state. To train it, name its own type here.
 
     Args:
         *types: Classes, such as `equinox.nn.LayerNorm` or `nnx.LoRAParam`.

@@ -109,7 +109,7 @@ class Reach(Spec):
 
 def reach(query: Query, spec: Spec) -> Reach:
     """Resolve a rule's spec. The rules of one model share a `query`, about all of its leaves."""
-    outline, picks = query.outline, reached_picks(query, spec)
+    outline, picks = query.outline, reached_picks(query, spec, is_resolved=isinstance(spec, Reach))
     found: dict[int, list[Index]] = {}
     if any(term._has_order for term, _ in spec._terms()):
         for position, index in spec._indices(query.about(query.with_aliases(picks))):

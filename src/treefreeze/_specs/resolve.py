@@ -13,7 +13,7 @@ from treefreeze._specs.selection import Selection
 from treefreeze._specs.spec import Query, Spec
 from treefreeze._tree.containers import would_train
 from treefreeze._tree.flatten import replaced
-from treefreeze._tree.leaves import describe, is_traced
+from treefreeze._tree.leaves import describe, is_inexact_array_like, is_traced
 from treefreeze._tree.outline import Outline, Role, remedies
 from treefreeze._types import IsLeaf, PyTree
 
@@ -90,6 +90,7 @@ def resolve_trainable(
         allow_empty: Let specs that reach no parameter pass, as a report must.
     """
     trainable, frozen = as_spec(trainable), as_spec(frozen)
+    claim_parameters(outline, trainable)
     query = Query(outline, range(len(outline.leaves)), aliases=aliases or {})
     picks = _answer((is_parameter & trainable) - frozen, query)
     if not allow_empty:
@@ -98,6 +99,17 @@ def resolve_trainable(
         if all(pick is False for pick in picks):
             raise SelectionError(f"Nothing to train: {_why_nothing(trainable, frozen, query)}")
     return picks
+
+
+def claim_parameters(outline: Outline, trainable: Spec) -> None:
+    """Give the role of a parameter to the floating state that `trainable` asks for by name."""
+    query = Query(outline, range(len(outline.leaves)))
+    claimed = [p for term, is_added in trainable._terms() if is_added for p in term._claims(query)]
+    for position in claimed:
+        if outline.roles[position] is Role.STATE and is_inexact_array_like(
+            outline.leaves[position]
+        ):
+            outline.roles[position] = Role.PARAMETER
 
 
 def trainable_picks(
@@ -110,13 +122,14 @@ def trainable_picks(
     return {p: pick for p, pick in pairs if pick is not False and p not in aliases}
 
 
-def reached_picks(query: Query, spec: Spec) -> Picks:
+def reached_picks(query: Query, spec: Spec, *, is_resolved: bool) -> Picks:
     """Like `trainable_picks`, for a rule's spec. It asks only about the leaves that it must, since
-    a model may have as many rules as leaves."""
+    a model may have as many rules as leaves. One that `is_resolved` has only parameters."""
     _check_patterns_reach_parameters(spec, query, "")
     if (candidates := spec._candidates(query)) is not None:
         query = query.about(query.with_aliases(candidates))
-    picks = concrete(query.outline, _answer(is_parameter & spec, query), query.positions)
+    answers = _answer(spec if is_resolved else is_parameter & spec, query)
+    picks = concrete(query.outline, answers, query.positions)
     pairs = zip(query.positions, picks, strict=True)
     return {p: pick for p, pick in pairs if pick is not False and p not in query.aliases}
 

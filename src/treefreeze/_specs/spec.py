@@ -76,6 +76,10 @@ class Spec(abc.ABC):
         """Positions outside which it selects nothing, if it knows them without asking each leaf."""
         return None
 
+    def _claims(self, query: Query) -> Iterable[int]:
+        """The positions of the variables that, in `trainable`, it makes parameters of."""
+        return ()
+
     @property
     def _has_order(self) -> bool:
         """Whether this simple spec has anything to say in `_indices`."""

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +20,10 @@ from treefreeze._rules.form import Form, Site
 from treefreeze._rules.rule import Rule, governed_by
 from treefreeze._rules.tied import Sources
 from treefreeze._specs.selection import Selection, selection_of
+from treefreeze._specs.spec import Query
 from treefreeze._tree.flatten import flatten
 from treefreeze._tree.leaves import describe, is_numeric, shape_of
-from treefreeze._tree.outline import Outline
+from treefreeze._tree.outline import Outline, Role
 from treefreeze._types import Operands, PyTree, Shape
 
 
@@ -91,6 +92,13 @@ class SplitSelection(Selection):
 
     held: Picks
 
+    def _claims(self, query: Query) -> Iterable[int]:
+        if Role.STATE not in query.outline.roles or query.scope:
+            return ()
+        return (
+            p for p, x in zip(query.positions, self._pick(query), strict=True) if x is not False
+        )
+
 
 def selection_under(outline: Outline, picks: Picks, rules: Sequence[Rule]) -> Selection:
     """The selection that, as `trainable` under these resolved rules, changes just `picks`."""
@@ -98,8 +106,6 @@ def selection_under(outline: Outline, picks: Picks, rules: Sequence[Rule]) -> Se
     for rule in rules:
         if rule._computes:
             held = union_by_leaf(held, difference_by_leaf(governed_by(rule, outline.shapes), picks))
-    if not held:
-        return selection
     return SplitSelection(outline.names, outline.shapes, selection._picks, held)
 
 
@@ -227,10 +233,16 @@ class Layout:
         for parameter, array in zip(self.parameters, arrays, strict=True):
             is_real = not jnp.issubdtype(parameter.dtype, jnp.complexfloating)
             if shape_of(array) != parameter.shape or (is_real and jnp.iscomplexobj(array)):
+                remedy = (
+                    "A split of a stacked ensemble cannot be mapped over. Split each member: "
+                    "params, rest = filter_vmap(lambda model: split(model, ...))(ensemble)."
+                    if len(parameter.shape) > np.ndim(array)
+                    else "Pass the `params` that belong to this `rest`; for a batch of them, use "
+                    "jax.vmap."
+                )
                 raise ValueError(
                     f"In `params`, {quoted(parameter.name)} is {describe(array)}, where the split "
-                    f"had {parameter.dtype}{list(parameter.shape)}.\n  Pass "
-                    "the `params` that belong to this `rest`; for a batch of them, use jax.vmap."
+                    f"had {parameter.dtype}{list(parameter.shape)}.\n  {remedy}"
                 )
         return arrays
 

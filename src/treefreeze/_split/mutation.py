@@ -58,7 +58,8 @@ def _carried(layout: Layout, model: Outline) -> list[int]:
     found = model.roles
     plain = {x.position for x in layout.trained if not (x.form.kind or x.sources)}
     positions = in_nnx_objects(model) - layout.outline.aliases.keys()
-    return sorted(p for p in positions if p in plain or found[p] is not Role.PARAMETER)
+    state = {p for p in positions if found[p] is not Role.PARAMETER} - layout.changing().keys()
+    return sorted(state | (positions & plain))
 
 
 def _changes(before: Outline, after: Outline, carried: list[int]) -> Changes:

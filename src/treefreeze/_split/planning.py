@@ -1,6 +1,7 @@
 """Working out a layout from specs and rules. It needs no values, unless a spec does."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,11 +26,12 @@ from treefreeze._rules.rule import Plan, Rule, governed_by
 from treefreeze._rules.tied import TiedRule, Ties
 from treefreeze._specs.coerce import SpecLike, as_spec
 from treefreeze._specs.reach import Reach, reach
-from treefreeze._specs.resolve import trainable_picks
+from treefreeze._specs.resolve import claim_parameters, resolve_among, trainable_picks
 from treefreeze._specs.selection import selection_of
 from treefreeze._specs.spec import Query, named_and_excluded
 from treefreeze._split.layout import Layout, SplitSelection, TrainedLeaf
 from treefreeze._split.limits import with_limits
+from treefreeze._tree import containers
 from treefreeze._tree.leaves import dtype_of, is_number
 from treefreeze._tree.outline import Outline, Role
 
@@ -49,6 +51,7 @@ def plan(
     `allow_empty` lets nothing train, as a report must. When `reselecting`, an adapter may reach
     nothing that trains.
     """
+    claim_parameters(outline, as_spec(trainable))
     query = Query(outline, range(len(outline.leaves)), aliases=outline.aliases)
     reaches = [_reaches(query, rule) for rule in rules]
     resolved = [rule._resolved(own) for rule, own in zip(rules, reaches, strict=True)]
@@ -63,6 +66,8 @@ def plan(
             trainable_picks(outline, trainable, frozen, allow_empty=allow_empty),
             {},
         )
+    if trainable is True and not (allow_empty or reselecting):
+        _warn_of_module_floats(outline, frozen)
     leaves = _describe(outline, trained, ties)
     sites = {leaf.position: leaf.site(outline, masters) for leaf in leaves} if rules else {}
     may_idle = allow_empty or reselecting
@@ -169,6 +174,27 @@ def _check_same_kind(outline: Outline, *positions: int) -> None:
     if len({jnp.iscomplexobj(outline.leaves[p]) for p in positions}) > 1:
         names = " and ".join(quoted(outline.names[p]) for p in positions)
         raise ValueError(f"{names} are tied, but only one is complex. Give them one dtype.")
+
+
+def _warn_of_module_floats(outline: Outline, frozen: SpecLike) -> None:
+    """Warn of the floats in modules, such as a kernel's scale, that might be meant to train."""
+    if Role.HYPERPARAMETER not in outline.roles:
+        return
+    owners = {}  # The walk meets the innermost module last.
+    for node in outline.root.walk():
+        if containers.holds_hyperparameters(node.value):
+            owners.update(dict.fromkeys(node.positions, node.value))
+    floats = [p for p, role in enumerate(outline.roles) if role is Role.HYPERPARAMETER]
+    floats = [p for p in floats if not containers.is_equinox_layer(owners[p])]
+    with contextlib.suppress(AttributeError, TypeError):  # a predicate that expects an array
+        picks = resolve_among(outline, as_spec(frozen), floats)
+        floats = [position for position in floats if picks[position] is False]
+    if floats:
+        warn(
+            f"{quoted_list(outline.names[p] for p in floats)} will not train: a Python float in a "
+            "module counts as a setting. To train one, make it an array with jnp.asarray. To leave "
+            "them as they are, write trainable=is_parameter."
+        )
 
 
 def _warn_of_full_training(draft: Plan) -> None:

@@ -17,7 +17,8 @@ from treefreeze._errors import quoted
 from treefreeze._regions.arrays import as_vector, mesh_sharding, sharded_like, with_sharding
 from treefreeze._regions.picks import flat_indices, take
 from treefreeze._rules.rule import Via, element_name
-from treefreeze._specs.coerce import SpecLike
+from treefreeze._specs.coerce import SpecLike, as_spec
+from treefreeze._specs.resolve import claim_parameters
 from treefreeze._split.layout import Layout
 from treefreeze._split.split import Rest, layout_of, split
 from treefreeze._split.values import model_leaves, without_codes
@@ -51,28 +52,36 @@ class Unravel:
             fill: A number to put in every frozen element of a parameter, in place of its value.
                 With 0, a vector of standard errors becomes a tree of them.
         """
-        layout = layout_of(self._rest)
-        sizes = [math.prod(parameter.shape) for parameter in layout.parameters]
-        vector = jnp.asarray(vector)
+        layout, arrays = layout_of(self._rest), self._arrays(vector)
+        if fill is not None:
+            _check_model_units(layout, "`fill`", layout.derivations)
+            kept = without_codes(layout).kept
+            layout = layout.keeping(_filled(kept, set(self._parameters), fill))
+        return layout.unflatten(model_leaves(layout, arrays))
+
+    def log_det(self, vector: Any) -> Float[Array, ""]:
+        """What a sampler of the vector must add to the model's log-density; see `Rest.log_det`."""
+        return self._rest.log_det(self._params(vector))
+
+    def _params(self, vector: Any) -> PyTree:
+        return layout_of(self._rest).as_params(self._arrays(vector))
+
+    def _arrays(self, vector: Any) -> list[Operand]:
+        """The arrays of `params`."""
+        parameters, vector = layout_of(self._rest).parameters, jnp.asarray(vector)
+        sizes = [math.prod(parameter.shape) for parameter in parameters]
         if vector.shape != (sum(sizes),):
             raise ValueError(
                 f"unravel takes a vector of the {sum(sizes)} trainable elements, not an array "
                 f"of shape {vector.shape}. For a batch of vectors, use jax.vmap(unravel)."
             )
-        if fill is not None:
-            _check_model_units(layout, "`fill`", layout.derivations)
-            layout = layout.keeping(
-                _filled(without_codes(layout).kept, set(self._parameters), fill)
-            )
         vector, arrays = as_vector(vector), []
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        for parameter, span, sharding in zip(
-            layout.parameters, edges, self._shardings, strict=True
-        ):
+        for parameter, span, sharding in zip(parameters, edges, self._shardings, strict=True):
             values, dtype = vector[slice(*span)], parameter.dtype
             values = values if jnp.issubdtype(dtype, jnp.complexfloating) else values.real
             arrays.append(with_sharding(values.astype(dtype).reshape(parameter.shape), sharding))
-        return layout.unflatten(model_leaves(layout, arrays))
+        return arrays
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -122,7 +131,7 @@ def ravel(
 ) -> tuple[Inexact[Array, " n"], Unravel]:
     """A model's free numbers as one vector, and a function that rebuilds the model from one.
 
-    A Hessian through `unravel` has the free elements only, as standard errors need.
+    It is for solvers and samplers that take one, as SciPy's and BlackJAX's do.
 
     Args:
         tree: The model: any pytree.
@@ -144,7 +153,9 @@ def ravel(
     """
     params, rest = split(tree, trainable=trainable, frozen=frozen, via=via, masters=False)
     arrays = flatten(params)[0]
-    parameters = (p for p, role in enumerate(Outline(tree).roles) if role is Role.PARAMETER)
+    outline = Outline(tree)
+    claim_parameters(outline, as_spec(trainable))
+    parameters = (p for p, role in enumerate(outline.roles) if role is Role.PARAMETER)
     unravel = Unravel(rest, tuple(map(mesh_sharding, arrays)), tuple(parameters))
     return _joined(arrays, [array.dtype for array in arrays]), unravel
 
@@ -163,7 +174,7 @@ def _check_model_units(layout: Layout, what: str, derivations: Sequence[Any] = (
         raise ValueError(
             f"{what} needs a vector that holds the model's own values, but "
             f"{quoted(layout.names[position])} is under {kind}.\n  Call `ravel` again without that "
-            "rule, or carry errors through the rule with jax.jacobian(unravel)."
+            "rule. For standard errors under any rule, use `uncertainty`."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from treefreeze._regions.picks import Pick, take
 from treefreeze._regions.region import Packed
@@ -74,6 +75,26 @@ class Rest(SetAside):
     def via(self) -> tuple[Rule, ...]:
         """The rules, with their specs resolved against the model."""
         return self._layout.rules
+
+    def log_det(self, params: PyTree) -> Float[Array, ""]:
+        """What a sampler of `params` must add to the model's log-density, for the maps of `mapped`.
+
+        It is the log-determinant of their Jacobian `J`; or, for a map that changes shape, half that
+        of `J.T @ J`. Tied elements count once. An elementwise map takes linear time.
+
+        Examples:
+            >>> params, rest = tfz.split({"rate": 2.0}, via=tfz.mapped("rate", jnp.exp, jnp.log))
+            >>> bool(jnp.isclose(rest.log_det(params), jnp.log(2.0)))
+            True
+        """
+        layout = self._layout
+        arrays = layout.by_leaf(layout.arrays_of(params))
+        leaves = (leaf for leaf in layout.trained if leaf.position in arrays)
+        terms = (
+            x.form.log_det(layout.rules, layout.sites[x.position], arrays[x.position])
+            for x in leaves
+        )
+        return jnp.asarray(sum(terms))
 
     # Whichever of these two forms a `Rest` was made from, it gets the other when it needs it.
     @functools.cached_property

@@ -108,6 +108,11 @@ def holds_hyperparameters(value: Any) -> bool:
     return isinstance(value, eqx.Module)
 
 
+def is_equinox_layer(module: Any) -> bool:
+    """Whether this is one of Equinox's own modules, or of a subclass of one."""
+    return any(kind.__module__.startswith("equinox.nn") for kind in type(module).__mro__)
+
+
 def is_state(value: Any, label: str | None, parent: Any) -> bool:
     """Whether `value`, found under `label` in `parent`, holds a layer's running state."""
     if isinstance(value, _EQUINOX_STATE):

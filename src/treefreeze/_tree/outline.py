@@ -42,7 +42,10 @@ class SetAside:
 
 
 _REMEDIES = {
-    Role.STATE: "Layers update their own state; to train it, make it an ordinary parameter.",
+    Role.STATE: (
+        "Layers update their own state; to train it, make it an ordinary parameter. For an NNX "
+        "variable, you may also name its type: trainable=instance(...)."
+    ),
     Role.HYPERPARAMETER: "To train a module's float, make it an array: jnp.asarray(value).",
     Role.INTEGER: "An integer has no gradient; to train it, make it a float.",
     Role.NON_TRAINABLE: "To train it, take it out of its paramax.NonTrainable.",
@@ -201,6 +204,7 @@ class Outline:
 
     @functools.cached_property
     def roles(self) -> list[Role]:
+        """What each leaf is to training. `claim_parameters` may make parameters of some state."""
         return _find_roles(self.root)
 
     @functools.cached_property

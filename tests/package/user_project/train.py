@@ -50,6 +50,11 @@ def main() -> None:
     assert_type(tfz.load("file", model), Model)
     assert_type(tfz.summary(model).trainable, int)
     assert_type(tfz.soft_take(x, 1.5), jax.Array)
+    assert_type(trainer.precompute(x).nbytes, int)
+    assert_type(tfz.uncertainty(model, nll=lambda m: loss(m, x)).names, list[str])
+    assert_type(tfz.filter_scan(lambda m, row: (m, row), model, x)[0], Model)
+    assert_type(tfz.filter_cond(True, lambda: model, lambda: model), Model)
+    tfz.filter_vmap(in_axes=("weight", None))(loss)(model, x)
 
     value_and_grad(model)  # pyright: ignore[reportCallIssue]
     value_and_grad(model, "x")  # pyright: ignore[reportArgumentType]

@@ -1,0 +1,1 @@
+"""`uncertainty`: the standard errors of a fit, from the curvature at its minimum."""
