@@ -1,61 +1,41 @@
-"""Fit two overlapping peaks with SciPy, holding some elements fixed, and report standard errors.
+"""Fit two overlapping peaks with SciPy, report standard errors, and check them with a sampler.
 
     pip install ".[examples]"
     python examples/curve_fit.py
 
-`ravel` hands SciPy only the free elements. So the covariance is of those alone, and the errors are
-not inflated by uncertainty in what is already known.
+The centres are known, and the heights and widths are fitted as logarithms, so they stay positive.
+All the errors are still in the model's own units.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray
 
 import treefreeze as tfz
 
+Model = dict[str, Any]
 Samples = Float[Array, " samples"]
+Vector = Float[Array, " free"]
+
+NOISE = 1.5
+CENTRES = tfz.path("peaks") & tfz.index[:, 1]
+POSITIVE = tfz.mapped(tfz.path("peaks") - CENTRES, jnp.exp, jnp.log)
 
 
-class Estimate(NamedTuple):
-    value: float
-    error: float
-
-
-def fit(
-    curve: Callable[[PyTree, Samples], Samples],
-    guess: PyTree,
-    x: Samples,
-    y: Samples,
-    frozen: Any = False,
-) -> tuple[PyTree, dict[str, Estimate]]:
-    """The least-squares model, and each free element's value and standard error, by name."""
-    start, unravel = tfz.ravel(guess, frozen=frozen)
-
-    def residuals(vector: Float[Array, " free"]) -> Samples:
-        return curve(unravel(vector), x) - y
-
-    jacobian = jax.jit(jax.jacfwd(residuals))
-    tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
-    found = scipy.optimize.least_squares(jax.jit(residuals), start, jacobian, method="lm", **tight)
-    if not found.success:
-        raise RuntimeError(f"The fit did not converge: {found.message}")
-
-    # The covariance is s^2 (J'J)^-1. With J = QR, that needs no product that squares J's condition.
-    noise = np.sqrt(np.sum(found.fun**2) / (len(y) - len(start)))
-    errors = noise * np.linalg.norm(np.linalg.inv(np.linalg.qr(found.jac, mode="r")), axis=1)
-    return unravel(found.x), dict(zip(unravel.names, map(Estimate, found.x, errors), strict=True))
-
-
-def spectrum(model: dict[str, Any], x: Samples) -> Samples:
+def spectrum(model: Model, x: Samples) -> Samples:
     """Gaussian peaks on a decaying baseline. A row of `peaks` is a height, centre and width."""
     height, centre, width = model["peaks"].T[..., None]
     peaks = height * jnp.exp(-(((x - centre) / width) ** 2))
     return model["baseline"]["height"] * jnp.exp(-model["baseline"]["rate"] * x) + peaks.sum(0)
+
+
+def areas(model: Model) -> Float[Array, " peaks"]:
+    return model["peaks"][:, 0] * model["peaks"][:, 2] * np.sqrt(np.pi)
 
 
 def main() -> None:
@@ -65,26 +45,43 @@ def main() -> None:
         "peaks": jnp.array([[60.0, 45.0, 9.0], [35.0, 58.0, 7.0]]),
     }
     x = jnp.linspace(0, 100, 200)
-    y = spectrum(truth, x) + np.random.default_rng(0).normal(0, 1.5, x.shape)
+    y = spectrum(truth, x) + np.random.default_rng(0).normal(0, NOISE, x.shape)
 
-    # The two centres are known from a table of lines. All the rest is a rough guess.
-    centres = tfz.path("peaks") & tfz.index[:, 1]
+    def residuals(model: Model) -> Samples:
+        return (spectrum(model, x) - y) / NOISE
+
     guess = {
         "baseline": {"height": 30.0, "rate": 0.01},
         "peaks": jnp.array([[50.0, 45.0, 5.0], [50.0, 58.0, 5.0]]),
     }
-    model, estimates = fit(spectrum, guess, x, y, frozen=centres)
-    _, all_free = fit(spectrum, guess, x, y)
+    start, unravel = tfz.ravel(guess, frozen=CENTRES, via=POSITIVE)
+    misfit = jax.jit(lambda vector: residuals(unravel(vector)))
+    fit = scipy.optimize.least_squares(misfit, start, jax.jit(jax.jacfwd(misfit)))
+    model = unravel(fit.x)
+    tfz.assert_frozen(guess, model, CENTRES)
 
-    true_vector, unravel = tfz.ravel(truth, frozen=centres)
-    print(f"{'':16}{'fitted':>10}{'error':>11}{'true':>8}{'error with free centres':>26}")
-    for name, true in zip(unravel.names, true_vector.tolist(), strict=True):
-        value, error = estimates[name]
-        print(f"{name:16}{value:10.5f} +-{error:8.5f}{true:8g}{all_free[name].error:26.5f}")
+    options = {"absolute_sigma": True, "frozen": CENTRES, "via": POSITIVE}
+    found = tfz.uncertainty(model, residuals=residuals, **options)
+    print(found)
+
+    # The prior is flat in the model's units. Without `log_det` it would be flat in the logarithms.
+    def log_density(vector: Vector) -> Float[Array, ""]:
+        return unravel.log_det(vector) - jnp.sum(misfit(vector) ** 2) / 2
+
+    def draw(state: Any, key: PRNGKeyArray) -> tuple[Any, Array]:
+        state, _ = nuts.step(key, state)
+        return state, areas(unravel(state.position))
+
+    nuts = blackjax.nuts(log_density, 0.5, jnp.linalg.inv(fit.jac.T @ fit.jac))
+    keys = jax.random.split(jax.random.key(0), 3000)
+    _, draws = jax.lax.scan(draw, nuts.init(jnp.asarray(fit.x)), keys)
+
+    print("\nThe peaks' areas:")
+    for value, error, own, true in zip(*found.of(areas), draws.T, areas(truth), strict=True):
+        sampled = f"{own.mean():.1f} ± {own.std():.1f}"
+        print(f"  fitted {value:.1f} ± {error:.1f}, sampled {sampled}, true {true:.1f}")
         assert abs(value - true) < 3 * error
-
-    tfz.assert_frozen(guess, model, centres)
-    print(f"The centres are still {model['peaks'][:, 1].tolist()}, bit for bit.")
+        assert abs(own.std() / error - 1) < 0.1
 
 
 if __name__ == "__main__":
