@@ -258,6 +258,66 @@ def test_bad_input_is_refused(model, options, message):
         tfz.uncertainty(model, **options)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("rule", "value"),
+    [((jnp.exp, jnp.log), 1e-9), ((jnp.square, jnp.sqrt), 1e-9), ((jnp.square, jnp.sqrt), 0.0)],
+)
+def test_a_value_at_the_end_of_its_maps_range_is_held(rule, value):
+    model, via = {"drop": value, "offset": Y.mean()}, tfz.mapped("drop", *rule)
+    found = of_line(model, lambda m: m["offset"] - m["drop"] * X, "nll", via=via)
+    assert_allclose(list(found.errors.values()), [np.nan, np.sqrt(VARIANCE / 60)], 1e-6)
+
+
+@pytest.mark.sample(0)
+def test_a_share_that_has_gone_to_zero_is_held_and_a_sum_of_shares_is_exact():
+    counts, rule = np.array([30.0, 70, 0]), tfz.mapped(True, jax.nn.softmax, jnp.log)
+    found = tfz.uncertainty(
+        np.array([0.3, 0.7 - 1e-10, 1e-10]), nll=lambda p: -counts @ jnp.log(p), via=rule
+    )
+    assert_allclose(found.errors, [*[np.sqrt(0.21 / 100)] * 2, np.nan], 1e-6)
+
+    counts = np.array([1.0, 1, 9998])
+    options = {"absolute_sigma": True, "via": rule}
+    found = tfz.uncertainty(
+        counts / 1e4, residuals=lambda p: (1e4 * p - counts) / counts**0.5, **options
+    )
+    assert_allclose(found.errors**2, counts * (1e4 - counts) / 1e12, 1e-6)
+    assert found.of(jnp.sum)[1] < 1e-12
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_absent_peak_has_no_position_and_spoils_nothing(kind):
+    def predict(m):
+        return line(m) + m["height"] * sign * jnp.exp(-((X - m["centre"]) ** 2))
+
+    sign = np.sign((OFFSET + SLOPE * X - Y) @ np.exp(-((X - 5) ** 2)))  # The data want no peak.
+    model = {"centre": 5.0, "height": 1e-12, "offset": OFFSET, "slope": SLOPE}
+    with pytest.warns(UserWarning, match='do not determine "centre",'):
+        found = of_line(model, predict, kind, via=tfz.bounded(["centre", "height"], 0, 10))
+    assert_allclose(list(found.errors.values()), [np.inf, np.nan, OFFSET_ERROR, SLOPE_ERROR], 1e-6)
+
+
+@pytest.mark.sample(0)
+def test_a_singularity_on_a_bound_and_masked_residuals_leave_the_errors_alone():
+    def residuals(m):
+        return jnp.append(m["offset"] - jnp.sqrt(m["drop"]) * X - Y, jnp.zeros(100))
+
+    model = {"drop": 0.0, "offset": Y.mean()}
+    found = tfz.uncertainty(model, residuals=residuals, via=tfz.bounded("drop", low=0))
+    assert_allclose(list(found.errors.values()), [np.nan, Y.std(ddof=1) / np.sqrt(60)], 1e-6)
+
+
+@pytest.mark.sample(0)
+@pytest.mark.parametrize("unit", [1e-19, 1e24])
+def test_a_float32_likelihood_takes_si_units(unit):
+    model = {"offset": float(OFFSET), "slope": float(SLOPE * unit)}
+    with jax.enable_x64(False):
+        errors = of_line(model, lambda m: m["offset"] + m["slope"] / unit * (X + 0), "nll").errors
+    assert_allclose(list(errors.values()), [OFFSET_ERROR, SLOPE_ERROR * unit], 1e-3)
+
+
 def simplex(free):
     return jax.nn.softmax(jnp.append(free, 0))
 

@@ -30,6 +30,7 @@ def predict(model, x=X):
         (~tfz.path("trunk"), None),
         {"model": "heads", "x": None},
         ({"heads": tfz.is_array, "trunk": None}, None),
+        (["heads.w", "heads.act"], None),
         "heads",
         "0.heads",
     ],
@@ -71,6 +72,12 @@ def test_plain_axes_mean_what_they_do_in_equinox(options):
     args = {"name": "a", "w": normal(2, 2)}, X
     found, expected = (lib.filter_vmap(fun, axis_name="i", **options)(*args) for lib in (tfz, eqx))
     assert eqx.tree_equal(found, expected)
+
+
+def test_a_module_and_its_method_are_mapped_without_a_warning():
+    layer, xs = eqx.nn.Linear(2, 2, key=KEY), normal(3, 2)
+    for fun in layer, layer.__call__:
+        assert_close(tfz.filter_vmap(fun)(xs), xs @ layer.weight.T + layer.bias)
 
 
 def test_an_ensemble_is_split_member_by_member():

@@ -21,7 +21,6 @@ from treefreeze._tree.outline import Outline
 from treefreeze._types import PyTree
 
 _ARRAYS = eqx.if_array(0)
-_SPECS = Spec | str | re.Pattern
 
 
 @overload
@@ -94,7 +93,7 @@ class Vmapped(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fun, (in_axes, out_axes, options) = self.__wrapped__, self._options(())
-        if isinstance(in_axes, _SPECS):
+        if _is_spec(in_axes):
             in_axes = _on_each_argument(in_axes, args)
         elif isinstance(in_axes, dict):
             named = dict(zip(inspect.signature(fun).parameters, args, strict=False))
@@ -102,7 +101,6 @@ class Vmapped(Wrapper):
         else:
             in_axes = _resolved(in_axes, args)
 
-        @functools.wraps(fun, assigned=(), updated=())
         def run(*args: Any) -> Any:
             check_mutation = watch_for_mutation(args, "filter_vmap")
             result = fun(*args)
@@ -110,30 +108,41 @@ class Vmapped(Wrapper):
             axes.extend(_leaf_axes(_resolved(out_axes, result), result))
             return result
 
+        if isinstance(in_axes, dict):
+            vars(run)["__signature__"] = inspect.signature(fun)
         # The result's axes are known only once it is. Equinox then asks for each leaf's in turn.
         axes: list[Any] = []
         mapped = eqx.filter_vmap(run, in_axes=in_axes, out_axes=lambda _: axes.pop(0), **options)
         return mapped(*args, **kwargs)
 
 
+class _PartOfLeaf(SelectionError):
+    """A spec that does fit its tree, but cannot stand for an axis."""
+
+
+def _is_spec(axis: Any) -> bool:
+    items = axis if type(axis) is list and axis else [axis]
+    return isinstance(axis, Spec) or all(isinstance(item, str | re.Pattern) for item in items)
+
+
 def _resolved(axes: PyTree, tree: PyTree) -> PyTree:
     """`axes`, with a tree of axes in the place of each spec."""
 
     def of_subtree(axis: Any, subtree: PyTree) -> PyTree:
-        if not isinstance(axis, _SPECS):
+        if not _is_spec(axis):
             return axis
         outline = Outline(subtree)
         picks = resolve(outline, axis)
         for name, pick in zip(outline.names, picks, strict=True):
             if not isinstance(pick, bool):
-                raise SelectionError(
+                raise _PartOfLeaf(
                     f"{axis!r} selects only some elements of {quoted(name)}, but a leaf is mapped "
                     "whole or not at all. Keep the shared elements in a leaf of their own."
                 )
         pairs = zip(picks, outline.leaves, strict=True)
         return outline.treedef.unflatten(0 if pick and is_array(x) else None for pick, x in pairs)
 
-    return jax.tree.map(of_subtree, axes, tree, is_leaf=lambda axis: axis is None)
+    return jax.tree.map(of_subtree, axes, tree, is_leaf=lambda x: x is None or _is_spec(x))
 
 
 def _on_each_argument(spec: Any, args: tuple[Any, ...]) -> PyTree:
@@ -142,6 +151,8 @@ def _on_each_argument(spec: Any, args: tuple[Any, ...]) -> PyTree:
     for arg in args:
         try:
             found.append(_resolved(spec, arg))
+        except _PartOfLeaf:
+            raise
         except SelectionError as error:
             found.append(None)
             failures.append(error)

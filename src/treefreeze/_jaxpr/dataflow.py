@@ -79,34 +79,6 @@ class LazyRun:
         return read(self.computed, atom)
 
 
-def needed_equations(
-    eqns: Sequence[JaxprEqn],
-    wanted: Iterable[Atom],
-    known: Container[Var] = (),
-    also: Callable[[JaxprEqn], bool] = lambda _: False,
-) -> list[JaxprEqn]:
-    """Those that lead from the `known` variables to the `wanted` ones, or to one `also` picks."""
-    needed, found = {atom for atom in wanted if isinstance(atom, Var)}, []
-    for eqn in reversed(eqns):
-        if also(eqn) or any(var in needed and var not in known for var in eqn.outvars):
-            found.append(eqn)
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
-    return found[::-1]
-
-
-def run_equations(
-    eqns: Sequence[JaxprEqn],
-    values: MutableMapping[Var, Any],
-    wanted: Sequence[Atom],
-    also: Callable[[JaxprEqn], bool] = lambda _: False,
-) -> list[Any]:
-    """The `wanted` values. The `needed_equations` are run, and add their results to `values`."""
-    for eqn in needed_equations(eqns, wanted, values, also):
-        results = bind(eqn, [read(values, atom) for atom in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(values, atom) for atom in wanted]
-
-
 def reads(eqn: JaxprEqn, variables: Container[Var]) -> bool:
     return any(is_among(atom, variables) for atom in eqn.invars)
 

@@ -12,14 +12,13 @@ from jax.extend.core import JaxprEqn, Var
 from treefreeze._combined.control import checkpoint_like, forwarded_operands
 from treefreeze._compat import ClosedJaxpr, primitive_name
 from treefreeze._jaxpr.atoms import Atom, is_among
-from treefreeze._jaxpr.dataflow import needed_equations, reads, run_equations
+from treefreeze._jaxpr.dataflow import LazyRun, reads
 from treefreeze._jaxpr.derivatives import chosen, substituted
 from treefreeze._jaxpr.primitives import CUSTOM_CALLS, PLAIN_CALLS
 from treefreeze._jaxpr.walk import (
     bind,
     evaluate,
     has_side_effects,
-    inputs_of,
     source_of,
     sub_jaxprs,
     trace_closure,
@@ -46,7 +45,11 @@ class Division:
         self.live = set(chosen(jaxpr.invars, flags))
         self.early: list[JaxprEqn] = []
         self.late: list[JaxprEqn] = []
-        for eqn in needed_equations(jaxpr.eqns, jaxpr.outvars, also=has_side_effects):
+        effects = list(filter(has_side_effects, jaxpr.eqns))
+        wanted = [*jaxpr.outvars, *(atom for eqn in effects for atom in eqn.invars)]
+        graph = LazyRun(self.closed, [None] * len(flags))
+        needed = set(map(id, [*effects, *graph.ancestors(wanted, lambda _: True)]))
+        for eqn in (eqn for eqn in jaxpr.eqns if id(eqn) in needed):
             is_late = has_side_effects(eqn) or reads(eqn, self.live)
             (self.late if is_late else self.early).append(eqn)
             self.live.update(eqn.outvars if is_late else ())
@@ -55,13 +58,15 @@ class Division:
 
     def run_early(self, args: Sequence[Any], wanted: Sequence[Atom]) -> list[Any]:
         """The values of some variables that are not live."""
-        return run_equations(self.early, inputs_of(self.closed, args), wanted)
+        return LazyRun(self.closed, args).values(wanted)
 
     def run_late(self, args: Sequence[Any], known: dict[Var, Any]) -> list[Any]:
         """The program's results. It runs the early equations only for what is not `known`."""
-        values = inputs_of(self.closed, args) | known
-        run_equations(self.early, values, self.border)
-        return run_equations(self.late, values, self.closed.jaxpr.outvars, also=has_side_effects)
+        run = LazyRun(self.closed, args)
+        run.computed.update(known)
+        for eqn in self.late:
+            run.run(eqn)
+        return run.values(self.closed.jaxpr.outvars)
 
 
 def _variables(atoms: Iterable[Atom], without: Container[Var]) -> list[Var]:

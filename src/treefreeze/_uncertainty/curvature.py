@@ -50,13 +50,21 @@ class Spectrum(NamedTuple):
         """That of the weakest direction that is not flat."""
         return float(self.noise / self.strengths[~self.is_flat].min(initial=np.inf))
 
-    def factor(self, jacobian: Matrix) -> tuple[Matrix, Flags]:
-        """`F`, where `F @ F.T` is the covariance of some results; and which are undetermined."""
+    def factor(self, jacobian: Matrix, rounding: Matrix | float = 0.0) -> tuple[Matrix, Flags]:
+        """`F`, where `F @ F.T` is the covariance of some results; and which are undetermined.
+
+        `rounding` is how far off each element of their `jacobian` may be.
+        """
         along, flat = jacobian @ self.directions, self.is_flat
         firm, strengths = along[:, ~flat], self.strengths[~flat]
         # Rounding tilts a flat direction towards each firm one, by the noise over its strength.
-        leak = _MARGIN * self.noise * np.linalg.norm(firm / strengths, axis=1)
-        return firm / strengths ** (self.power / 2), np.linalg.norm(along[:, flat], axis=1) > leak
+        leak = self.noise * np.linalg.norm(firm / strengths, axis=1)
+        leak += np.linalg.norm(
+            np.broadcast_to(rounding, jacobian.shape) @ abs(self.directions[:, flat]), axis=1
+        )
+        return firm / strengths ** (self.power / 2), np.linalg.norm(
+            along[:, flat], axis=1
+        ) > _MARGIN * leak
 
     def newton_step(self, gradient: Vector) -> Vector:
         factor, _ = self.factor(np.eye(len(gradient)))
@@ -70,11 +78,17 @@ class Curvature(abc.ABC):
         point: The free numbers.
         gradient: That of the misfit.
         diagonal: That of its curvature.
+        squares: Of any residuals, the sum of their squares, and how many are not masked out.
     """
 
     point: Vector
     gradient: Vector
     diagonal: Vector
+    squares: tuple[float, int] | None = None
+
+    @property
+    def is_finite(self) -> Flags:
+        return np.isfinite(self.gradient + self.diagonal)
 
     @abc.abstractmethod
     def spectrum(self, free: Flags) -> Spectrum:
@@ -91,7 +105,8 @@ class LeastSquares(Curvature):
         with np.errstate(invalid="ignore"):  # What is not finite is reported later.
             self._noise = np.array([np.linalg.norm(one - other) for one, other in pairs])
             self.diagonal = np.einsum("ij,ij->j", jacobian, jacobian)
-            self.gradient = residuals(point) @ jacobian
+            self.gradient = (values := residuals(point)) @ jacobian
+        self.squares = float(values @ values), int(np.sum((values != 0) | jacobian.any(axis=1)))
 
     def spectrum(self, free: Flags) -> Spectrum:
         scales, weights = _scales(np.sqrt(self.diagonal), self._noise, free)
@@ -111,9 +126,16 @@ class Likelihood(Curvature):
     def __init__(
         self, nll: VectorFunction, point: Vector, eps: float, earlier: "Likelihood | None" = None
     ) -> None:
-        self.point, self._nll, self._eps, self.gradient = point, nll, eps, nll.gradient(point)
+        self.point, self._nll, self._eps = point, nll, eps
         self._unit = _OTHER_UNIT * earlier._unit if earlier else 1.0
-        self._hessian = nll.hessian(point, self._unit)
+        try:
+            self.gradient, self._hessian = nll.gradient(point), nll.hessian(point, self._unit)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                "The Hessian of `nll` needs both modes of differentiation. Use scan in place of "
+                "while_loop, and adjoint=diffrax.DirectAdjoint() in a solve; or pass `residuals`."
+            )
+            raise
         self._noise = self._hessian - (
             earlier._hessian if earlier else nll.hessian(point, _OTHER_UNIT)
         )

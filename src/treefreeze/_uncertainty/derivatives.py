@@ -71,21 +71,24 @@ class VectorFunction:
         try:
             self._run(self._column, point, np.zeros_like(point))
         except TypeError:  # A `custom_vjp`, as in Diffrax's solvers, has no forward mode.
-            return iter(
-                np.column_stack([*self._products(self._row, point, len(self(point)), unit)])
-            )
-        return self._products(self._column, point, len(point), unit)
+            rows = self._products(self._row, point, np.full(len(self(point)), unit))
+            return iter(np.column_stack([*rows]))
+        return self._products(self._column, point, np.full(len(point), unit))
+
+    def column(self, point: Vector, index: int) -> Vector:
+        return self._run(self._column, point, np.where(np.arange(len(point)) == index, 1.0, 0.0))
 
     def hessian(self, point: Vector, unit: float = 1.0) -> Matrix:
-        matrix = np.stack([*self._products(self._hessian_column, point, len(point), unit)])
+        # In float32 the curvature in a number such as 1e-19 would overflow, unless it is scaled.
+        units = unit * 2.0 ** (np.frexp(point)[1] // 2)
+        matrix = np.stack([*self._products(self._hessian_column, point, units)])
         return (matrix + matrix.T) / 2
 
     def _products(
-        self, product: Callable[..., Array], point: Vector, count: int, unit: float
+        self, fun: Callable[..., Array], point: Vector, units: Vector
     ) -> Iterator[Vector]:
-        for i in range(count):
-            vector = np.where(np.arange(count) == i, unit, 0.0)
-            yield self._run(product, point, vector) / self._dtype.type(unit)
+        for i, unit in enumerate(units.astype(self._dtype)):
+            yield self._run(fun, point, np.where(np.arange(len(units)) == i, unit, 0.0)) / unit
 
     def _run(self, fun: Callable[..., Array], point: Vector, *others: Vector) -> Vector:
         vector, *arrays = (np.asarray(x, self._dtype) for x in (point, *others))

@@ -1,10 +1,8 @@
 """A fit at its minimum: what is held on a bound, how well the rest is known, and what is amiss."""
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from treefreeze._errors import quoted_list
@@ -24,53 +22,63 @@ class Minimum:
 
     Attributes:
         point: Where its curvature was taken.
-        held: The free numbers that are on a bound.
         squares: For residuals, the sum of their squares and its degrees of freedom.
         is_coarse: Whether anything was computed in less than float64.
     """
 
     def __init__(
-        self, fun: VectorFunction, unravel: Unravel, start: Vector, kind: str, dtype: Any
+        self,
+        fun: VectorFunction,
+        elements: VectorFunction,
+        unravel: Unravel,
+        start: Vector,
+        kind: str,
+        eps: float,
     ) -> None:
         """`kind` is "nll", "residuals", or "absolute" for residuals in units of their errors."""
-        dtypes = [dtype, *(x.dtype for x in jax.tree.leaves(fun.like))]
-        self._eps = eps = max(float(jnp.finfo(jnp.result_type(x, 0.0)).eps) for x in dtypes)
-        self._names, (low, high), self.is_coarse = unravel.names, unravel.bounds, eps > 1e-10
-        if not np.isfinite(values := fun(start)).all():
+        self._names, (low, high) = unravel.names, unravel.bounds
+        self._eps, self.is_coarse, is_scaled = eps, eps > 1e-10, kind == "residuals"
+        measure = functools.partial(Likelihood if kind == "nll" else LeastSquares, fun, eps=eps)
+        at, on_bounds = _with_bounds(measure, start, low, high, is_scaled, eps)
+        self._at = at
+        if names := self._named(~on_bounds & ~at.is_finite):
             raise ValueError(
-                f"At this model, {np.sum(~np.isfinite(values))} of the function's {len(values)} "
-                "results are not finite.\n  Pass the fitted model, and leave out missing data."
+                f"At this model, the derivative in {names} is not finite.\n  If masked data cause "
+                "that, wrap the function in `nan_safe`. If a value is at a singularity, as 0 is "
+                "for a square root, freeze it. `diagnose` names the line."
             )
-        self._at = at = (Likelihood if kind == "nll" else LeastSquares)(fun, start, eps)
-        is_scaled, squares = kind == "residuals", float(values @ values)
-        variance = squares / max(len(values) - len(start), 1) if is_scaled else 1.0
-        self.held = _on_bounds(at, variance, low, high, eps)
-        self._check_finite(at)
-        self._spectrum = at.spectrum(~self.held)
-        freedom = len(values) - int(np.sum(~self._spectrum.is_flat))
-        self.squares = None if kind == "nll" else (squares, freedom)
-        self._variance = (squares / freedom if freedom else np.inf) if is_scaled else 1.0
+        self._saturated = _saturated(at, elements, ~on_bounds)
+        self._held = held = on_bounds | self._saturated
+        self._spectrum = at.spectrum(~held)
+        rank = int(np.sum(~self._spectrum.is_flat))
+        self.squares = at.squares and (at.squares[0], at.squares[1] - rank)
+        self._variance = _variance(at, rank) if is_scaled else 1.0
 
         # A number on its bound is in place if the gradient presses it there.
         inward = np.where(start - low < high - start, at.gradient < 0, at.gradient > 0)
-        leaving = self.held & inward & np.isfinite(at.diagonal) & (low < high)
-        gradient = np.where(self.held & ~leaving, 0, at.gradient)
-        spectrum = at.spectrum(~self.held | leaving) if leaving.any() else self._spectrum
+        leaving = on_bounds & inward & at.is_finite & (low < high)
+        gradient = np.where(held & ~leaving, 0, at.gradient)
+        spectrum = at.spectrum(~held | leaving) if leaving.any() else self._spectrum
         self._step = spectrum.newton_step(gradient)
         self._gain = float(-gradient @ self._step)
         if isinstance(at, Likelihood) and self._gain < _NEAR**2:
-            at = at.polished(~self.held, low, high)
-            self._spectrum = at.spectrum(~self.held)
+            at = at.polished(~held, low, high)
+            self._spectrum = at.spectrum(~held)
         self.point = at.point
 
-    def factor(self, jacobian: Matrix) -> tuple[Matrix, Vector]:
+    def factor(self, values: Vector, jacobian: Matrix) -> tuple[Matrix, Vector]:
         """For results with this Jacobian: a factor of their covariance, and their errors."""
-        free = np.where(self.held, 0, jacobian)
-        factor, is_undetermined = self._spectrum.factor(free)
-        with np.errstate(invalid="ignore"):
+        free = np.where(self._held, 0, jacobian)
+        # A result that is the same for all free numbers, as a sum of shares is, has this slope.
+        rounding = self._eps * np.outer(abs(values), 1 / np.maximum(abs(self.point), 1))
+        factor, is_undetermined = self._spectrum.factor(free, rounding)
+        with np.errstate(invalid="ignore", divide="ignore"):
             factor = np.where(factor == 0, 0, factor * np.sqrt(self._variance))
-        errors = np.where(is_undetermined, np.inf, np.linalg.norm(factor, axis=1))
-        is_held = jacobian[:, self.held].any(axis=1) & ~free.any(axis=1)
+            errors = np.where(is_undetermined, np.inf, np.linalg.norm(factor, axis=1))
+            # Under a map that mixes them, an element at its limit depends a little on the others.
+            reach = jacobian[:, self._saturated] / np.sqrt(self._at.diagonal[self._saturated])
+        is_held = jacobian[:, self._held].any(axis=1) & ~free.any(axis=1)
+        is_held |= np.linalg.norm(reach, axis=1) > errors
         errors[is_held | (self._spectrum.curves_down & free.any(axis=1))] = np.nan
         return np.where(np.isfinite(errors)[:, None], factor, np.nan), errors
 
@@ -83,7 +91,7 @@ class Minimum:
         return self._variance == np.inf
 
     def warnings(self) -> Iterator[str]:
-        at, free = self._at, ~self.held
+        at, free = self._at, ~self._held
         # How much the misfit changes if a number moves by its rounding error.
         grain = np.where(free, abs(at.diagonal), 0) * (_ULPS * self._eps * at.point) ** 2
         if self.has_no_freedom:
@@ -114,24 +122,58 @@ class Minimum:
                 f"{USE_X64 if self.is_coarse else 'Fix one of them, or centre the data.'}"
             )
 
-    def _check_finite(self, at: Curvature) -> None:
-        if names := self._named(~self.held & ~np.isfinite(at.gradient + at.diagonal)):
-            raise ValueError(
-                f"At this model, the derivative in {names} is not finite.\n  If masked data cause "
-                "that, wrap the function in `nan_safe`. If a value is at a singularity, as 0 is "
-                "for a square root, freeze it. `diagnose` names the line."
-            )
-
     def _named(self, flags: Flags) -> str:
         return quoted_list(self._names[i] for i in np.flatnonzero(flags))
 
 
-def _on_bounds(at: Curvature, variance: float, low: Vector, high: Vector, eps: float) -> Flags:
-    """The numbers that are on a bound, or as near to one as a solver that stays inside may stop."""
-    below, above = at.point - low, high - at.point
-    distance, pressure = np.minimum(below, above), np.where(below < above, 1, -1) * at.gradient
+def _variance(at: Curvature, rank: int) -> float:
+    """That of one residual, as their scatter shows it."""
+    squares, count = at.squares or (0.0, 0)
+    return squares / (count - rank) if count > rank else np.inf
+
+
+def _with_bounds(
+    measure: Callable[[Vector], Curvature],
+    start: Vector,
+    low: Vector,
+    high: Vector,
+    is_scaled: bool,
+    eps: float,
+) -> tuple[Curvature, Flags]:
+    """The curvature with some numbers on their bounds, and which.
+
+    They are those as near to one as a solver that stays inside may stop.
+    """
+    inward = np.where(start - low < high - start, 1, -1)
+    bound = np.where(inward > 0, low, high)
+    distance, at = abs(start - bound), measure(start)
+    if not at.is_finite.all() and (distance == 0).any():  # as under a square root
+        at = measure(start + (distance == 0) * inward * np.maximum(eps * abs(start), eps**2))
+    variance, pressure = _variance(at, 0) if is_scaled else 1.0, inward * at.gradient
     with np.errstate(invalid="ignore"):
         is_touching = (at.diagonal > 0) & (distance**2 * at.diagonal < 1e-8 * variance)
         would_cross = pressure > distance * np.maximum(at.diagonal, 0)
         is_pressed = would_cross & (distance * pressure < _NEAR * variance)
-    return (distance <= _ULPS * eps * abs(at.point)) | is_touching | is_pressed
+    # By those tests alone, a number with almost no effect would be near any bound.
+    is_near = distance < 1e-2 * np.minimum(high - low, np.maximum(abs(start), 1))
+    held = (distance <= _ULPS * eps * abs(start)) | (is_near & (is_touching | is_pressed))
+    # Only a peak whose height is exactly 0 shows that nothing depends on its position.
+    if distance[held].any() and (moved := measure(np.where(held, bound, start))).is_finite.all():
+        return moved, held
+    return at, held
+
+
+def _saturated(at: Curvature, elements: VectorFunction, free: Flags) -> Flags:
+    """The `free` numbers that have run to the end of a map's range, as to 0 under `exp`.
+
+    The Hessian in such a number is the map's curvature, and not the data's. It shows in a Newton
+    step that is far less than a standard error, and yet takes away most of the map's slope.
+    """
+    flags = np.zeros_like(free)
+    for i in np.flatnonzero(free if isinstance(at, Likelihood) else ()):
+        gradient, curvature, point = at.gradient[i], at.diagonal[i], at.point.copy()
+        if gradient**2 < _NEAR**2 * curvature:
+            point[i] -= gradient / curvature
+            old, new = (np.linalg.norm(elements.column(x, int(i))) for x in (at.point, point))
+            flags[i] = new <= old / 2
+    return flags

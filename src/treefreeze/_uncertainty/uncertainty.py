@@ -22,7 +22,7 @@ from treefreeze._tree.flatten import flatten
 from treefreeze._tree.leaves import describe, is_traced, on_host
 from treefreeze._types import PyTree
 from treefreeze._uncertainty import table
-from treefreeze._uncertainty.derivatives import Matrix, VectorFunction
+from treefreeze._uncertainty.derivatives import Matrix, Vector, VectorFunction
 from treefreeze._uncertainty.minimum import USE_X64, Minimum
 
 
@@ -35,18 +35,22 @@ class Uncertainty:
 
     __module__ = "treefreeze"
 
-    def __init__(self, minimum: Any, unravel: Unravel, start: Array) -> None:
+    def __init__(self, minimum: Any, elements: Any, unravel: Unravel, start: Array) -> None:
         self._minimum: Minimum = minimum
         self._unravel, self._start, self._layout = unravel, start, layout_of(unravel._rest)
-        picks, shapes = dict(sorted(self._layout.changing().items())), self._layout.outline.shapes
+        picks, shapes = sorted(self._layout.changing().items()), self._layout.outline.shapes
         # By position, the row-major places of the elements that are not frozen.
-        self._places = {p: flat_indices(pick, shapes[p]) for p, pick in picks.items()}
-
-        def elements(model: PyTree) -> list[Any]:
-            leaves = flatten(model)[0]
-            return [take(pick, leaves[position]) for position, pick in picks.items()]
-
-        self._values, self._factor, self._errors = self._carried(elements)[1:]
+        self._places = {position: flat_indices(pick, shapes[position]) for position, pick in picks}
+        self._values, self._factor, self._errors = self._carried(elements)
+        # A free element with no error is where its map is level, as 0 is for a square.
+        free = {
+            x.leaf.position: x.leaf.pick
+            for x in self._layout.parameters
+            if x.full_shape == shapes[x.leaf.position]
+        }
+        if not (minimum.squares and minimum.squares[0] == 0):
+            is_level = self._among(free) & (self._errors == 0)
+            self._errors[is_level] = self._factor[is_level] = np.nan
         self._warnings = [*minimum.warnings(), *self._undetermined()]
 
     @functools.cached_property
@@ -89,8 +93,10 @@ class Uncertainty:
         The error is carried to first order, with all correlations. It has the shape of the value.
         """
         with ShortTraceback():
-            like, values, _, errors = self._carried(fun)
-        leaves, treedef = jax.tree.flatten(like)
+            values, _, errors = self._carried(
+                flat := VectorFunction(fun, self._unravel, self._start)
+            )
+        leaves, treedef = jax.tree.flatten(flat.like)
         if any(map(jnp.iscomplexobj, leaves)):
             raise ValueError("The function's result is complex. Return its two parts, or its size.")
         edges = np.cumsum([leaf.size for leaf in leaves])[:-1]
@@ -103,11 +109,10 @@ class Uncertainty:
 
         return shaped(values), shaped(errors)
 
-    def _carried(self, fun: Callable[[Any], PyTree]) -> tuple[PyTree, Any, Any, Any]:
-        """Of a function's result: its form, values, the factor of its covariance, and errors."""
-        flat = VectorFunction(fun, self._unravel, self._start)
-        jacobian = flat.jacobian(self._minimum.point)
-        return flat.like, flat(on_host(self._start)), *self._minimum.factor(jacobian)
+    def _carried(self, fun: VectorFunction) -> tuple[Vector, Matrix, Vector]:
+        """Of a function's results: their values, a factor of their covariance, and their errors."""
+        values = fun(on_host(self._start))
+        return values, *self._minimum.factor(values, fun.jacobian(self._minimum.point))
 
     def _correlation(self, chosen: np.ndarray) -> Matrix:
         with np.errstate(invalid="ignore"):
@@ -205,20 +210,33 @@ def uncertainty(
             raise TypeError(
                 "`uncertainty` reads values, so call it outside `jit`, `grad` and `vmap`."
             )
-        dtype = _narrowest_dtype(layout_of(unravel._rest))
+        _check_leaves(layout := layout_of(unravel._rest))
         flat = VectorFunction(fun, unravel, start)
         if residuals is None and getattr(flat.like, "shape", None) != ():
             raise TypeError(f"`nll` must give a scalar, not {describe(flat.like)}. Sum its terms.")
         kind = "nll" if residuals is None else "absolute" if absolute_sigma else "residuals"
-        minimum = Minimum(flat, unravel, on_host(start).astype(float), kind, dtype)
-        result = Uncertainty(minimum, unravel, start)
+        if not np.isfinite(values := flat(point := on_host(start).astype(float))).all():
+            raise ValueError(
+                f"At this model, {np.sum(~np.isfinite(values))} of the function's {len(values)} "
+                "results are not finite.\n  Pass the fitted model, and leave out missing data."
+            )
+        dtypes = (x.dtype for x in (*layout.parameters, *jax.tree.leaves(flat.like)))
+        eps = max(float(jnp.finfo(jnp.result_type(dtype, 0.0)).eps) for dtype in dtypes)
+        elements = VectorFunction(functools.partial(_changing, layout), unravel, start)
+        minimum = Minimum(flat, elements, unravel, point, kind, eps)
+        result = Uncertainty(minimum, elements, unravel, start)
     for message in result._warnings:
         warn(message)
     return result
 
 
-def _narrowest_dtype(layout: Layout) -> np.dtype:
-    """That of the free numbers, after refusing the leaves that can have no errors."""
+def _changing(layout: Layout, model: PyTree) -> list[Any]:
+    """The elements of a model that are not frozen."""
+    leaves = flatten(model)[0]
+    return [take(pick, leaves[position]) for position, pick in sorted(layout.changing().items())]
+
+
+def _check_leaves(layout: Layout) -> None:
     for leaf in layout.trained:
         if leaf.form.keeps_base:
             raise ValueError(
@@ -232,4 +250,3 @@ def _narrowest_dtype(layout: Layout) -> np.dtype:
                 f"{quoted(layout.names[leaf.position])} is {leaf.dtype}, and errors need float32 "
                 "or float64.\n  Cast it, or keep the two parts of a complex number as real ones."
             )
-    return min((parameter.dtype for parameter in layout.parameters), key=lambda x: x.itemsize)
