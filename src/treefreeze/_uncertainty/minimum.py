@@ -78,7 +78,7 @@ class Minimum:
             # Under a map that mixes them, an element at its limit depends a little on the others.
             reach = jacobian[:, self._saturated] / np.sqrt(self._at.diagonal[self._saturated])
         is_held = jacobian[:, self._held].any(axis=1) & ~free.any(axis=1)
-        is_held |= np.linalg.norm(reach, axis=1) > errors
+        is_held |= 2 * np.linalg.norm(reach, axis=1) > np.linalg.norm(factor, axis=1)
         errors[is_held | (self._spectrum.curves_down & free.any(axis=1))] = np.nan
         return np.where(np.isfinite(errors)[:, None], factor, np.nan), errors
 
