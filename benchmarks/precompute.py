@@ -162,12 +162,14 @@ def compare(name, work, rounds):
     params, rest = tfz.split(work.model, **options)
     cached = tfz.precompute(work.loss, params, rest, *work.batch)
     trainer, plain = (tfz.Trainer(work.loss, work.model, OPTIMIZER, **options) for _ in range(2))
+    unchecked = tfz.Trainer(work.loss, work.model, OPTIMIZER, check_finite=False, **options)
     own = trainer.precompute(*work.batch)
     by_hand, trained, frozen = work.by_hand
     np.testing.assert_allclose(trainer.step(own), by_hand(trained, frozen, *work.cached), rtol=1e-3)
     times = side_by_side(
         rounds,
         Trainer=lambda: trainer.step(own),
+        no_check=lambda: unchecked.step(own),
         combined=Step(tfz.combined(work.loss), params, (rest, cached), donate=False),
         by_hand=Step(by_hand, trained, (frozen, *work.cached), donate=False),
         uncached=lambda: plain.step(*work.batch),
@@ -175,7 +177,7 @@ def compare(name, work, rounds):
     print(name)
     for label, seconds in times.items():
         print(f"  {label:8} {duration(seconds):>9}")
-    for label in "Trainer", "combined":
+    for label in "Trainer", "no_check", "combined":
         report(f"{label}, time over that by hand", times[label] / times["by_hand"], at_most=1.2)
     report("Trainer, times as fast as with no cache", times["uncached"] / times["Trainer"])
     report("bytes over those by hand", own.nbytes / sum(x.nbytes for x in work.cached), at_most=1)
