@@ -32,7 +32,7 @@ def qlora(w, kind="nf4", trainable=True, **options):
     return jax.tree.map(lambda x: x + normal(*x.shape, seed=5) / 8, params), rest
 
 
-@pytest.mark.sample("look-up, filled", "einsum", "scan, checkpoint")
+@pytest.mark.sample("look-up, filled")
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("use", USES)
 def test_every_use_matches_combine_alone_and_under_lora(use):
@@ -66,7 +66,7 @@ UNEVEN = {
 }
 
 
-@pytest.mark.sample("rows summed", "columns")
+@pytest.mark.sample("rows summed")
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("use", UNEVEN)
 def test_uneven_sizes_match_combine_under_every_derivative(use):
@@ -107,7 +107,7 @@ MODELS = {
 }
 
 
-@pytest.mark.sample("unrolled")
+@pytest.mark.sample("scanned")
 @pytest.mark.default_codegen
 @pytest.mark.parametrize("name", MODELS)
 def test_scratch_memory_is_a_small_part_of_the_expanded_weights(name):

@@ -105,7 +105,7 @@ def test_a_run_on_the_cache_is_the_plain_run(parts, rule, wrapper, fun):
     assert_same_run(functools.partial(make, WRAPPERS[wrapper](fun), trainable=trainable, via=via))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("use", USES)
 def test_every_use_of_a_partly_frozen_leaf_has_the_plain_derivatives(use):
     fun, (params, rest) = loss_of(USES[use]), cases.patched(normal(*cases.SHAPE), cases.BLOCKS[0])
@@ -117,7 +117,7 @@ def test_every_use_of_a_partly_frozen_leaf_has_the_plain_derivatives(use):
     cases.assert_close(found, expected)
 
 
-@pytest.mark.sample("nan_safe")
+@pytest.mark.sample("checkpoint")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_probe_holds_its_features_and_labels_and_multiplies_once(wrapper):
     fun, (params, rest) = WRAPPERS[wrapper](loss), tfz.split(network(), trainable="head")
@@ -141,7 +141,7 @@ def attention(model, ids):
     return optax.softmax_cross_entropy(x @ table.T, jax.nn.one_hot(ids[:, 1:], 50)).mean()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("quantized", [(), [tfz.quantized(True)]], ids=["float", "quantized"])
 def test_lora_on_the_last_layer_holds_only_its_input_and_the_labels(quantized):
     layers = [{n: normal(16, 16, seed=i) / 4 for i, n in enumerate("qkv")} for _ in range(2)]
@@ -166,7 +166,7 @@ def test_a_fixed_kernel_is_factorised_once_though_no_batch_is_behind_it():
     assert "exponential" not in trainer().lower(cached).as_text()
 
 
-@pytest.mark.sample("data")
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("given", ["data", "closure"])
 def test_the_reference_pass_of_dpo_is_cached(given):
     base = jax.tree.map(jnp.asarray, network())
@@ -252,7 +252,7 @@ def test_statistics_that_another_step_has_moved_make_the_cache_stale():
         trainer.step(cached)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("placed", ["model", "batch", "both"])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_on_a_mesh_the_cache_is_sharded_as_its_batch_and_may_rest_on_the_host(axis_type, placed):

@@ -190,7 +190,7 @@ def test_an_adapter_trains_as_it_does_on_the_rounded_model(name):
     assert found.fallbacks == {}
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample("False-float32")
 @pytest.mark.default_codegen
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("whole", [True, False])
@@ -211,6 +211,7 @@ def test_a_run_resumes_bit_for_bit(tmp_path, whole, dtype):
     assert_same_bits(resumed.model, trainer.model)
 
 
+@pytest.mark.sample(0)
 def test_restore_refuses_another_kind_or_dtype(tmp_path):
     qlora().save(file := tmp_path / "run")
     with pytest.raises(ValueError, match="other rules"):

@@ -338,12 +338,14 @@ def test_log_det_counts_a_tie_once_and_a_frozen_element_not_at_all():
     assert tfz.ravel(model)[1].log_det(jnp.zeros(10)) == 0
 
 
+@pytest.mark.sample(0)
 def test_log_det_sees_a_map_that_mixes_only_within_rows():
     rule = tfz.mapped(True, lambda x: x * x[:, :1], lambda y: y / jnp.sqrt(y[:, :1]))
     params, rest = tfz.split(np.array([[4.0, 1.0], [9.0, 1.0]]), via=rule)
     assert_allclose(rest.log_det(params), np.log(2 * 4 * 2 * 9))
 
 
+@pytest.mark.sample(0)
 def test_an_elementwise_log_det_builds_no_matrix():
     params, rest = tfz.split(
         np.ones(10**6), via=tfz.mapped(True, jax.nn.softplus, lambda y: jnp.log(jnp.expm1(y)))
