@@ -4,7 +4,6 @@ python benchmarks/low_rank.py               # every row
 python benchmarks/low_rank.py scan quax     # only the rows with one of these words
 """
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from backward import Step, error, normal, report
 from flax import nnx
-from timing import duration, print_machine, side_by_side
+from timing import duration, run_rows, side_by_side
 
 import treefreeze as tfz
 
@@ -192,16 +191,5 @@ def compare(name, work, rounds):
     report("scratch beyond that by hand, in matrices", extra, at_most=0.5)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", default=[""], help="run the rows with these words")
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    print_machine()
-    for name, work in WORK.items():
-        if any(word in name for word in options.words):
-            compare(name, work(), options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, WORK, compare, rounds=9)

@@ -4,7 +4,6 @@ python benchmarks/precompute.py               # every row
 python benchmarks/precompute.py probe dpo     # only the rows with one of these words
 """
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from backward import OPTIMIZER, Step, normal, report
-from timing import duration, print_machine, side_by_side
+from timing import duration, run_rows, side_by_side
 
 import treefreeze as tfz
 
@@ -183,16 +182,5 @@ def compare(name, work, rounds):
     report("bytes over those by hand", own.nbytes / sum(x.nbytes for x in work.cached), at_most=1)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", default=[""], help="run the rows with these words")
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
-    print_machine()
-    for name, work in WORK.items():
-        if any(word in name for word in options.words):
-            compare(name, work(), options.rounds)
-
-
 if __name__ == "__main__":
-    main()
+    run_rows(__doc__, WORK, compare, rounds=15)

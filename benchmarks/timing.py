@@ -1,5 +1,6 @@
 """Side-by-side timing, shared by the benchmarks."""
 
+import argparse
 import os
 import platform
 import resource
@@ -72,3 +73,15 @@ def print_machine():
         f"jax {jax.__version__}, Python {platform.python_version()}, {platform.machine()}, "
         f"{os.cpu_count()} cores, {jax.devices()[0].device_kind}\n"
     )
+
+
+def run_rows(doc, rows, compare, rounds):
+    """Call `compare(name, rows[name](), rounds)` for the rows that the command line asks for."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("words", nargs="*", default=[""], help="run the rows with these words")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    options = parser.parse_args()
+    print_machine()
+    for name, work in rows.items():
+        if any(word in name for word in options.words):
+            compare(name, work(), options.rounds)

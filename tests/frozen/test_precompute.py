@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from adapters import KEY, normal
+from adapters import KEY, lora, normal
 from backward import cases
 from backward.cases import USES, loss_of
 from exact import assert_close
@@ -45,10 +45,6 @@ def loss(model, x, y):
 def unrolled(model, x, y):
     h = functools.reduce(lambda h, w: layer(h, w)[0], model["layers"], jnp.sin(x @ model["first"]))
     return jnp.mean((h @ model["head"] - y) ** 2)
-
-
-def lora(spec, **options):
-    return tfz.low_rank(spec, 2, in_axis=-1, key=KEY, **options)
 
 
 def make(loss=loss, model=None, **options):

@@ -18,7 +18,7 @@ from treefreeze._combined.rewriter import Rewriter
 from treefreeze._compat import ClosedJaxpr, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import is_among
 from treefreeze._jaxpr.dataflow import LazyRun, dependents, perturbed_variables
-from treefreeze._jaxpr.derivatives import find_stale_rule
+from treefreeze._jaxpr.derivatives import blame_stale_rule
 from treefreeze._jaxpr.source import attributed
 from treefreeze._jaxpr.walk import (
     evaluate,
@@ -79,7 +79,7 @@ def _staged(
 
     traces, stacked, avals = [], adapter.stacked, list(map(jax.typeof, [base, *arrays]))
     closed = jax.make_jaxpr(apply_to_layer)(*map(of_layer, avals))
-    if any(map(has_side_effects, closed.eqns)) or find_stale_rule(closed, traces[0]):
+    if any(map(has_side_effects, closed.eqns)) or blame_stale_rule(closed, traces[0]):
         return None
     closed = with_equations(closed, [attributed(eqn, eqn) for eqn in closed.eqns])
     closed = whole = inline_calls(closed, lambda eqn: primitive_name(eqn) == "remat2")

@@ -43,8 +43,9 @@ class LazyArray:
 
     def then(self, fun: Callable[[Any], Any]) -> "LazyArray":
         """`fun(array)`, for a `fun` that keeps zeros zero."""
-        kept: Any = {"is_zero": self.is_zero, "leaves": self.leaves}
-        return LazyArray(lambda: fun(self.read()), self.rereads, **kept)
+        return LazyArray(
+            lambda: fun(self.read()), self.rereads, is_zero=self.is_zero, leaves=self.leaves
+        )
 
     def source_of(self, part: Block) -> tuple[Any, Block] | None:
         """The `source` of a part of this array."""

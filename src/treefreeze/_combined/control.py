@@ -292,13 +292,10 @@ def _reader(rewriter: Rewriter, x: Value, row_type: Any, steps: range, length: i
     if isinstance(x, QuantizedArray) and (length == 1 or 0 in x.axes):
         return None, lambda index, _: x.cut({0: (index, 1)}, row_type)
     if not isinstance(x, Composite):
-        array = rewriter.array(x)
-        if len(steps) < length and not rewriter.is_perturbed(x):
+        array, is_frozen = rewriter.array(x), not rewriter.is_perturbed(x)
+        if len(steps) < length and is_frozen:
             return None, lambda index, _: _row(array, index)
-        rows, is_frozen = (
-            lax.slice_in_dim(array, steps.start, steps.stop),
-            not rewriter.is_perturbed(x),
-        )
+        rows = lax.slice_in_dim(array, steps.start, steps.stop)
         return rows, lambda _, row: _frozen_row(row) if is_frozen else row
 
     stack = x.root.read()

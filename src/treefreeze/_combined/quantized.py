@@ -87,6 +87,7 @@ class QuantizedArray(LazyArray):
         return self.derive(aval, window, axes)
 
     def use(self, fun: Callable[[Any], Any]) -> Any:
+        """Unlike a row in a loop, it needs `prevent_cse`, or XLA would keep the expanded array."""
         return jax.checkpoint(lambda: fun(self.read()))()
 
 

@@ -15,8 +15,7 @@ from treefreeze._combined.quantized import QuantizedArray
 from treefreeze._combined.rewriter import Rewriter
 from treefreeze._compat import trace_of
 from treefreeze._errors import quoted
-from treefreeze._jaxpr.derivatives import find_stale_rule
-from treefreeze._jaxpr.source import blame
+from treefreeze._jaxpr.derivatives import blame_stale_rule
 from treefreeze._regions.region import Block
 from treefreeze._split.layout import Layout, TrainedLeaf
 from treefreeze._split.values import trained_leaves, whole_leaf, with_derived
@@ -89,8 +88,7 @@ def _rewritten(
     wholes = [build if isinstance(x, Patched) else root_of(x).read for x, build in builders.items()]
     avals = jax.make_jaxpr(lambda: [whole() for whole in wholes])().out_avals
     call = trace_call("combined", traced, args, kwargs, has_aux=False, avals=[avals])
-    if stale := find_stale_rule(call.program, traces[0]):
-        why = blame(stale, "has a rule that closes over a value computed in the function")
+    if why := blame_stale_rule(call.program, traces[0]):
         rewriter.fallbacks.update({name: why for x in builders for name in x.leaves})
         return fun([build() for build in builders.values()], *args, **kwargs)
     rewriter.mark_perturbed(call.inputs if perturbed is None else perturbed)

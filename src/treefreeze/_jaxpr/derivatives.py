@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from treefreeze._compat import ClosedJaxpr, count_of_constants, primitive_name, trace_of
 from treefreeze._jaxpr.atoms import is_inexact
 from treefreeze._jaxpr.primitives import CUSTOM_JVPS, CUSTOM_VJPS
-from treefreeze._jaxpr.walk import Nesting, bind, nested, sub_jaxprs
+from treefreeze._jaxpr.source import blame
+from treefreeze._jaxpr.walk import bind, nested, sub_jaxprs
 from treefreeze._types import ListFunction, Operand, Operands, PyTree
 
 _T = TypeVar("_T")
@@ -155,8 +156,8 @@ def trace_vjp(eqn: JaxprEqn, perturbed: Sequence[bool]) -> ClosedJaxpr:
     )
 
 
-def find_stale_rule(closed: ClosedJaxpr, trace: object) -> Nesting | None:
-    """A custom derivative whose rule closes over a value from the `trace` that made this jaxpr.
+def blame_stale_rule(closed: ClosedJaxpr, trace: object) -> str | None:
+    """Name any custom derivative that closes over a value from the `trace` that made this jaxpr.
 
     JAX traces a rule only when it differentiates, and by then that value is gone.
     """
@@ -175,4 +176,5 @@ def find_stale_rule(closed: ClosedJaxpr, trace: object) -> Nesting | None:
         return any(trace_of(value) is trace for value in rule.consts)
 
     calls = (path for path in nested(closed.eqns, bodies) if primitive_name(path[-1]) in custom)
-    return next((path for path in calls if is_stale(path[-1])), None)
+    why = "has a rule that closes over a value computed in the function"
+    return next((blame(path, why) for path in calls if is_stale(path[-1])), None)

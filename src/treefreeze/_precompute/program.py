@@ -11,8 +11,7 @@ from treefreeze._combined.control import forwarded_inputs
 from treefreeze._combined.staging import with_composites
 from treefreeze._compat import trace_of
 from treefreeze._jaxpr.atoms import aval_of
-from treefreeze._jaxpr.derivatives import find_stale_rule
-from treefreeze._jaxpr.source import blame
+from treefreeze._jaxpr.derivatives import blame_stale_rule
 from treefreeze._jaxpr.walk import split_list, trace_closure
 from treefreeze._precompute.division import Division
 from treefreeze._precompute.held import choose_held
@@ -113,8 +112,7 @@ class Program:
             if not (isinstance(source := changes.leaves[p], int) and source == places[p])
         )
 
-        why = "has a rule that closes over a value computed in the function"
-        self.obstacle = (stale := find_stale_rule(closed, noted[1])) and blame(stale, why)
+        self.obstacle = blame_stale_rule(closed, noted[1])
         if self.obstacle:
             self.signature = tuple((x.shape, x.dtype, i) for i, x in enumerate(types))
             return

@@ -207,8 +207,8 @@ def plain_leaves(layout: Layout, arrays: Sequence[Operand], *, merge: bool = Tru
 
     Without `merge`, adapters are left out and quantised leaves stay `Codes`.
     """
-    bases = set() if merge else {x.position for x in layout.trained if x.form.keeps_base}
-    bases.update(() if merge else layout.codes)
+    adapted = (x.position for x in layout.trained if x.form.keeps_base)
+    bases = set() if merge else {*adapted, *layout.codes}
 
     def build(leaf: TrainedLeaf, base: Any, values: Any) -> Any:
         is_needed = leaf.position not in bases or layout.derivations

@@ -30,7 +30,6 @@ from treefreeze._split.values import (
     with_codes,
 )
 from treefreeze._trainer import fingerprints
-from treefreeze._trainer.fingerprints import checksum
 from treefreeze._trainer.state import TrainState, differing
 from treefreeze._tree.leaves import (
     committed_sharding,
@@ -203,12 +202,12 @@ def _model_entries(
                 if whole or altered.get(first, False) is not False:
                     entries[key] = array
                 else:
-                    omitted[key] = checksum(array, False)
+                    omitted[key] = fingerprints.checksum(array, False)
             continue
         key = base if first in adapted else keys[position]
         pick = altered.get(first, False) if is_array(leaf) and not (whole or is_key(leaf)) else True
         if pick is not True:
-            omitted[key] = checksum(leaf, pick)
+            omitted[key] = fingerprints.checksum(leaf, pick)
         if isinstance(pick, Region):
             entries[key], regions[key] = pick.take(leaf), pick.on_host()
         elif pick and is_numeric(leaf):
@@ -295,7 +294,7 @@ def _with_whole_leaves(
         elif key in omitted:
             leaf, region = own.get(target), regions.get(key, False)
             fits = is_array(leaf) and not (region and misfit(entries[key], leaf, region))
-            if fits and checksum(leaf, region) == omitted[key]:
+            if fits and fingerprints.checksum(leaf, region) == omitted[key]:
                 result[target] = place(entries[key], leaf, region) if region else leaf
             else:
                 wrong.append(quoted(name))

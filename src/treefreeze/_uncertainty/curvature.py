@@ -62,9 +62,8 @@ class Spectrum(NamedTuple):
         leak += np.linalg.norm(
             np.broadcast_to(rounding, jacobian.shape) @ abs(self.directions[:, flat]), axis=1
         )
-        return firm / strengths ** (self.power / 2), np.linalg.norm(
-            along[:, flat], axis=1
-        ) > _MARGIN * leak
+        is_undetermined = np.linalg.norm(along[:, flat], axis=1) > _MARGIN * leak
+        return firm / strengths ** (self.power / 2), is_undetermined
 
     def newton_step(self, gradient: Vector) -> Vector:
         factor, _ = self.factor(np.eye(len(gradient)))

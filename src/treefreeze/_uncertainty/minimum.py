@@ -55,8 +55,8 @@ class Minimum:
         self._variance = _variance(at, rank) if is_scaled else 1.0
 
         # A number on its bound is in place if the gradient presses it there.
-        inward = np.where(start - low < high - start, at.gradient < 0, at.gradient > 0)
-        leaving = on_bounds & inward & at.is_finite & (low < high)
+        is_pulled_in = _inward(start, low, high) * at.gradient < 0
+        leaving = on_bounds & is_pulled_in & at.is_finite & (low < high)
         gradient = np.where(held & ~leaving, 0, at.gradient)
         spectrum = at.spectrum(~held | leaving) if leaving.any() else self._spectrum
         self._step = spectrum.newton_step(gradient)
@@ -132,6 +132,11 @@ def _variance(at: Curvature, rank: int) -> float:
     return squares / (count - rank) if count > rank else np.inf
 
 
+def _inward(point: Vector, low: Vector, high: Vector) -> Vector:
+    """For each number, the sign of a step away from its nearer bound."""
+    return np.where(point - low < high - point, 1.0, -1.0)
+
+
 def _with_bounds(
     measure: Callable[[Vector], Curvature],
     start: Vector,
@@ -144,7 +149,7 @@ def _with_bounds(
 
     They are those as near to one as a solver that stays inside may stop.
     """
-    inward = np.where(start - low < high - start, 1, -1)
+    inward = _inward(start, low, high)
     bound = np.where(inward > 0, low, high)
     distance, at = abs(start - bound), measure(start)
     if not at.is_finite.all() and (distance == 0).any():  # as under a square root

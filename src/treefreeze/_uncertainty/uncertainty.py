@@ -93,9 +93,8 @@ class Uncertainty:
         The error is carried to first order, with all correlations. It has the shape of the value.
         """
         with ShortTraceback():
-            values, _, errors = self._carried(
-                flat := VectorFunction(fun, self._unravel, self._start)
-            )
+            flat = VectorFunction(fun, self._unravel, self._start)
+            values, _, errors = self._carried(flat)
         leaves, treedef = jax.tree.flatten(flat.like)
         if any(map(jnp.iscomplexobj, leaves)):
             raise ValueError("The function's result is complex. Return its two parts, or its size.")
