@@ -247,6 +247,7 @@ def test_complex_residuals_and_a_function_with_no_forward_mode():
         (1.0, {}, "one function of the model"),
         (1.0, {"nll": abs, "residuals": abs}, "one function of the model"),
         (1.0, {"nll": lambda x: x * X}, r"must give a scalar, not float64\[60\]"),
+        (1.0, {"nll": np.exp}, "jax.numpy in place of NumPy"),
         (-1.0, {"nll": jnp.log}, "1 of the function's 1 results are not finite"),
         ({"v": 0.0}, {"residuals": lambda m: m["v"] ** 0.5 + X}, 'derivative in "v" is not finite'),
         ({"z": 1j}, {"nll": lambda m: abs(m["z"])}, '"z" is complex128'),

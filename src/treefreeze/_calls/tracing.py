@@ -97,7 +97,8 @@ def explain_concretization(transform: str, run: Callable[[], Any]) -> Any:
     except NEEDS_A_VALUE as error:
         error.add_note(
             f"{transform} traces the function as jax.jit does, so Python cannot read an array's "
-            "value in it. Choose with jnp.where or jax.lax.cond instead."
+            "value in it. Choose with jnp.where or jax.lax.cond instead, and compute with "
+            "jax.numpy in place of NumPy or math."
         )
         raise
 
