@@ -14,7 +14,7 @@ import safetensors.numpy
 from adapters import from_manual, lora, normal
 from exact import assert_close, assert_same_bits
 from flax import nnx
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 from strategies import examples
@@ -59,6 +59,7 @@ def bytes_in(tree):
     size=st.sampled_from([1e-30, 1.0, 5e37]),
     seed=st.integers(0, 99),
 )
+@example(shape=(3, 128), size=5e37, seed=0)  # The reciprocals of these scales underflow.
 def test_each_element_becomes_the_nearest_level_of_its_block(kind, shape, size, seed):
     w = normal(*shape, seed=seed) * np.float32(size)
     w[0, ..., :64] = 0

@@ -143,13 +143,14 @@ def _encode(piece: Array, kind: str, width: int) -> tuple[Array, Array]:
         blocks = _resized(piece.astype(np.float32), count * _BLOCK)
         blocks = blocks.reshape(*piece.shape[:-1], count, _BLOCK)
         scales = jnp.where(jnp.isfinite(blocks), abs(blocks), np.inf).max(-1, keepdims=True)
-        divisor = jnp.where(scales > 0, scales, 1)
+        # bitsandbytes multiplies by the reciprocal, and so does XLA for a division. That would
+        # underflow for the largest floats, so those are first made smaller by a power of two.
+        shrink = jnp.where(scales > 2.0**100, np.float32(2.0**-100), 1)
+        scaled = blocks * shrink * (1 / jnp.where(scales > 0, scales * shrink, 1))
         if kind == "nf4":
-            # bitsandbytes multiplies by the reciprocal, which underflows for the largest floats.
-            scaled = jnp.where(divisor < 1e30, blocks * (1 / divisor), blocks / divisor)
             codes = sum((scaled > edge).astype(np.uint8) for edge in (_NF4[:-1] + _NF4[1:]) / 2)
         else:
-            codes = jnp.round(blocks / divisor * 127).astype(np.int8)
+            codes = jnp.round(scaled * 127).astype(np.int8)
         codes = _resized(lax.collapse(jnp.asarray(codes), piece.ndim - 1), size)
         return codes[..., ::2] << 4 | codes[..., 1::2] if kind == "nf4" else codes, scales[..., 0]
 
